@@ -12,25 +12,10 @@ from rkmix.analysis.ranges import least_error_range
 from rkmix.analysis.ranking import rank_sources
 from rkmix.analysis.rounding import Tuning, round_to
 from rkmix.analysis.statistics import ChannelStatistics
-from rkmix.runs.bases import BaseStore
-from rkmix.runs.workshop import Workshop, local_builders
 from rkmix.search.problem import LossSource
-from rkmix.search.settings import SearchSettings
 from rkmix.search.variant import Base, Variant
 from rkmix.toolkit.fused_model import Grid
 from tests.support import fragile, tiny
-
-
-@pytest.fixture(scope="module")
-def workshop_for(tmp_path_factory):
-    with local_builders(SearchSettings(), tmp_path_factory.mktemp("workers")) as builders:
-
-        def make(model):
-            folder = tmp_path_factory.mktemp("model")
-            workload = tiny.workload(tiny.project(folder, model))
-            return Workshop(workload, builders, BaseStore(folder / "bases"), folder)
-
-        yield make
 
 
 @pytest.mark.parametrize("model", [fragile.loud_stem, fragile.attention, tiny.detector_model])

@@ -36,7 +36,7 @@ def test_an_unknown_name_gets_the_nearest():
     ("damage", "message"),
     [
         (lambda p: p.update(version=2, coefficients=None), "Upgrade rkmix"),
-        (lambda p: p.pop("target"), "not a cost profile"),
+        (lambda p: p.pop("target"), r"damaged or of another kind \(target"),
         (lambda p: p["coefficients"].pop("conv.layer"), "'conv.layer' is missing"),
         (lambda p: p["coefficients"].update(conv=1), "'conv' is unknown"),
         (lambda p: p["coefficients"].update(overlap=-1), "'overlap' cannot be -1"),

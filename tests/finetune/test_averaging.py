@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from rkmix.analysis import averaging, averaging_study
-from rkmix.analysis.averaging import averaged_product, error_bound, exact_product
+from rkmix.analysis.averaging import averaged_product, exact_product, tree_sizes
 from rkmix.analysis.averaging_study import study_averaging, synthetic_errors
 from rkmix.analysis.integer_layers import IntegerLayer, IntegerModel
 from rkmix.errors import InputError
@@ -26,6 +26,11 @@ def scalar_reference(row, column):
         size = 2 ** (len(products).bit_length() - 1)
         total, products = total + size * root(products[:size]), products[size:]
     return total
+
+
+def error_bound(depth):
+    """Each level of a tree loses at most a half."""
+    return sum(size * (size.bit_length() - 1) // 2 for size in tree_sizes(depth))
 
 
 @st.composite

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 from rkmix.api.report import report
 from rkmix.cli.app import build_app
 from rkmix.errors import InputError
+from rkmix.formats import save_record
 from rkmix.report.graph_drawing import draw_graph
 from rkmix.report.run_view import view_run
-from rkmix.runs.records import save_record
 from rkmix.search.budget import Budget
 from tests.support.made_up_run import BOARD_FACTOR, analysis, chain, write_run
 

@@ -12,6 +12,8 @@ from rkmix.cost.store import save_profile
 from rkmix.errors import InputError
 from rkmix.graph import vendor_ops
 from rkmix.runs.folder import RunFolder
+from rkmix.runs.planning import Planner
+from rkmix.runs.workshop import BuildFailure
 from rkmix.search.budget import Budget
 from rkmix.search.strategies import STRATEGIES
 from rkmix.search.variant import Variant
@@ -69,6 +71,11 @@ def test_the_simulator_ranks_where_the_twin_cannot_follow(tmp_path, monkeypatch)
     assert any("cannot follow" in note for note in found.notes)
 
 
+def test_a_loss_that_fp16_shares_is_not_put_down_to_int8(tmp_path):
+    found, _ = searched(tmp_path, fragile.mistranslated(), trials=1)
+    assert found.misses and any("Plain FP16 loses" in note for note in found.notes)
+
+
 @pytest.mark.parametrize(
     ("strategy", "settings"),
     [
@@ -117,6 +124,25 @@ def test_a_time_budget_returns_the_baselines_at_least_and_the_search_can_go_on(t
     assert hurried.out_of_time and hurried.trials == 2 and hurried.pick.role == "fp16"
     finished = search(tmp_path / "rkmix.toml", hurried.run)
     assert finished.reused_trials == 2 and finished.pick.role == "search"
+
+
+def test_the_time_budget_spares_the_4_bit_variant(tmp_path):
+    config = tiny.project(tmp_path, fragile.loud_stem(), search={"quantized_dtype": "w4a16"})
+    config.write_text(config.read_text().replace("[model]", '[model]\ntarget = "rk3576"'))
+    hurried = search(config, tmp_path / "run", time_budget=0.01)
+    assert hurried.out_of_time and (hurried.trials, hurried.failed_trials) == (3, 0)
+
+
+def test_a_plan_that_fails_is_in_the_report_until_one_works(tmp_path, monkeypatch):
+    def refuse(planner):
+        raise BuildFailure("it gave up", tmp_path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Planner, "plan", refuse)
+        found, run = searched(tmp_path, fragile.loud_stem())
+    assert found.trials == 2 and "No mix could be planned" in found.report.read_text()
+    again = search(tmp_path / "rkmix.toml", run.path, trials=1)
+    assert again.trials == 3 and "No mix could be planned" not in again.report.read_text()
 
 
 def test_a_layer_moves_to_the_cpu_where_the_profile_says_that_it_pays(tmp_path):

@@ -60,3 +60,24 @@ def attention():
     x = linear(graph.op("LayerNormalization", x, *graph.random.uniform(0.5, 1.5, (2, width))))
     gate = graph.op("Add", graph.op("Erf", graph.op("Div", x, 2**0.5)), 1.0)
     return graph.model(linear(graph.op("Mul", graph.op("Mul", x, gate), 0.5)), opset=17)
+
+
+def windowed(graph, x, height, width):
+    """A linear layer inside windows, as Swin has them, on eight channels of 8 x 8 pixels."""
+    rows, columns = 8 // height, 8 // width
+
+    def swap(tensor, before, after):
+        tiles = graph.op("Transpose", graph.op("Reshape", tensor, before), perm=[0, 1, 3, 2, 4, 5])
+        return graph.op("Reshape", tiles, after)
+
+    x = graph.op("Transpose", x, perm=[0, 2, 3, 1])
+    x = swap(x, [1, rows, height, columns, width, 8], [rows * columns, height * width, 8])
+    x = graph.op("Softmax", graph.op("MatMul", x, graph.random.normal(0, 0.3, (8, 8))), axis=1)
+    x = swap(x, [1, rows, columns, height, width, 8], [1, 8, 8, 8])
+    return graph.conv(graph.op("Transpose", x, perm=[0, 3, 1, 2]), 8, 8)
+
+
+def mistranslated():
+    """Toolkit 2.5.0 mixes up the axes of these windows, in every precision."""
+    graph, image = _start()
+    return graph.model(windowed(graph, graph.backbone(image), 4, 4))

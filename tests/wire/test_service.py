@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,6 +17,10 @@ from rkmix.files import Blob
 from rkmix.inputs.workload import HostMetric
 from rkmix_agent.cancellation import Cancellation
 from rkmix_agent.metrics.interface import MetricSpec
+from rkmix_agent.service import Service
+from rkmix_agent.station import Station
+from rkmix_agent.wire import agent_pb2 as pb
+from tests.support import timed
 from tests.support.agents import REPOSITORY, TIMED
 from tests.support.benches import MODE, PLAN, until, values
 
@@ -110,6 +115,15 @@ def test_cancel_ends_running_and_waiting_calls(lab):
             with pytest.raises(BenchError, match="cancelled"):
                 call.result(30)
         assert values(bench, lab.model(), samples) == [0, 1]
+
+
+def test_a_lease_that_never_reaches_its_client_is_given_back(tmp_path):
+    station = Station(timed.backend(), "board", tmp_path, 1 << 20)
+    call = SimpleNamespace(is_active=lambda: True, auth_context=dict)
+    events = Service(station).Acquire(pb.LeaseRequest(holder="ada", seconds=600), call)
+    assert next(events).lease.token == station.leases.current.token
+    events.close()  # as gRPC drops the stream of a client that has gone
+    assert station.leases.current is None
 
 
 def test_an_agent_with_no_usable_runtime_says_why_and_notices_the_repair(lab):

@@ -14,11 +14,6 @@ def tree_sizes(depth: int) -> list[int]:
     return [1 << bit for bit in reversed(range(depth.bit_length())) if depth >> bit & 1]
 
 
-def error_bound(depth: int) -> int:
-    """How far below the exact sum a result can be: each level of a tree loses at most a half."""
-    return sum(size * (size.bit_length() - 1) // 2 for size in tree_sizes(depth))
-
-
 def exact_product(left: Array, right: Array) -> Array:
     """In floats, which hold these sums exactly and are far faster than numpy's integers."""
     result: Array = left.astype(np.float64) @ right.astype(np.float64)

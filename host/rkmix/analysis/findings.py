@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rkmix.analysis.averaging_study import AveragingStudy
-from rkmix.runs.records import FORMAT_VERSION
 from rkmix.search.drop import Drop
 
+FORMAT_VERSION = 1
 ANALYSIS_FILE = "analysis.json"
 CauseKind = Literal[
     "outlier_channel", "outlier_values", "concat", "attention_mask", "fp16_overflow", "cpu_fallback"

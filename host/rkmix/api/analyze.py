@@ -17,6 +17,7 @@ from rkmix.bench.connect import open_bench
 from rkmix.cost.model import predict
 from rkmix.cost.profile import default_profile
 from rkmix.errors import InputError, ToolkitError
+from rkmix.formats import save_record
 from rkmix.inputs.config import Config, load_config
 from rkmix.inputs.load import load_workload
 from rkmix.progress import SILENT, Progress
@@ -29,8 +30,7 @@ from rkmix.runs.inspection import (
     inspect_layers_without_twin,
     inspect_samples,
 )
-from rkmix.runs.planning import twin_follows
-from rkmix.runs.records import save_record
+from rkmix.runs.planning import losses_agree, twin_follows
 from rkmix.runs.scoring import spread_sample
 from rkmix.runs.workshop import BuildFailure, Workshop, local_builders
 from rkmix.search.settings import SearchSettings
@@ -39,7 +39,6 @@ from rkmix.search.variant import Base, Variant
 Accumulator = Literal["exact", "averaging"]
 DEFAULT_SAMPLES = 100
 _FAILURE_LOG = "toolkit-failure.log"
-_TWIN_FACTOR, _TWIN_FLOOR = 3.0, 1e-4
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ def _twin_notes(by_layer: LayerFindings, by_sample: SampleFindings) -> Iterator[
             "layers have no inherited or own error, outliers are not looked for, and effects were "
             "found in the simulator, for a few stretches of layers that share theirs evenly."
         )
-    elif max(twin, simulator) > _TWIN_FACTOR * min(twin, simulator) + _TWIN_FLOOR:
+    elif not losses_agree(twin, simulator):
         yield (
             f"The twin follows this model only loosely: its mean loss is {twin:.2g}, and the "
             f"simulator's {simulator:.2g}. Take the figures for layers as hints."

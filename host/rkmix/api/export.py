@@ -4,9 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from rkmix.bench.interface import Artifact
 from rkmix.errors import InputError
-from rkmix.files import Blob
 from rkmix.inputs.toml_files import suggest
 from rkmix.runs.export import check_destination, make_manifest, write_export
 from rkmix.runs.folder import CONFIG_FILE, RunFolder
@@ -46,11 +44,9 @@ def export(
     if objection := results.objection(trial):
         notes.append(f"This variant is never picked by default: {objection}.")
     if not misses:
-        rknn = folder.rknn(trial.id)
         with tempfile.TemporaryDirectory(prefix="rkmix-export-") as scratch:
-            recipe = folder.bases.write_recipe(trial.variant, Path(scratch))
-            artifact = Artifact(rknn, recipe | {"layers": Blob.of(folder.log(trial.id))})
-            manifest = make_manifest(results.info, trial, rknn)
+            artifact = folder.artifact(trial, Path(scratch))
+            manifest = make_manifest(results.info, trial, artifact.rknn)
             write_export(out, manifest, artifact, folder.path / CONFIG_FILE)
     info = results.info
     return ExportResult(

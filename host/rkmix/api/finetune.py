@@ -17,10 +17,8 @@ import torch
 from rkmix.api.export import named_trial
 from rkmix.api.search import bench_fingerprint
 from rkmix.bench.connect import open_bench
-from rkmix.bench.interface import Artifact
 from rkmix.cost.store import load_profile
 from rkmix.errors import InputError
-from rkmix.files import Blob
 from rkmix.finetune.building import TunedModel
 from rkmix.finetune.checks import check_tunable, check_unchanged, class_count
 from rkmix.finetune.data import TrainingData, load_training_data, with_labels
@@ -166,10 +164,7 @@ def finetune(
 
         progress.stage("Handing the tuned model to the toolkit")
         model = hand_over(scratch / "tuned", progress)
-        recipe = bases.write_recipe(origin.variant, scratch / "original")
-        original = Artifact(
-            folder.rknn(origin.id), recipe | {"layers": Blob.of(folder.log(origin.id))}
-        )
+        original = folder.artifact(origin, scratch / "original")
         with connect(progress=progress) as bench:
             origin, tuned, artifact = model.measure(bench, folder, origin, original)
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from rkmix.analysis.findings import ANALYSIS_FILE, Analysis
 from rkmix.errors import InputError
 from rkmix.files import write_atomically
+from rkmix.formats import load_record
 from rkmix.report.html_report import report_page
 from rkmix.report.run_view import view_run
 from rkmix.report.trial_table import trials_csv, trials_json
 from rkmix.runs.folder import RunFolder
-from rkmix.runs.records import load_record
 from rkmix.search.budget import Budget
 
 REPORT_FILE = "report.html"

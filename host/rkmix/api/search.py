@@ -22,6 +22,7 @@ from rkmix.inputs.load import load_workload
 from rkmix.inputs.workload import Workload
 from rkmix.progress import SILENT, Progress
 from rkmix.runs.controller import Controller
+from rkmix.runs.deadline import UntilDeadline
 from rkmix.runs.evaluation import Evaluator
 from rkmix.runs.folder import CONFIG_FILE, PROFILE_FILE, RunFolder
 from rkmix.runs.notes import run_notes
@@ -114,21 +115,23 @@ def search(
         fingerprint |= bench_fingerprint(bench, target)
         run.check_unchanged(fingerprint)
 
-        workshop = Workshop(workload, builders, run.bases, scratch, progress)
+        deadline = start + (time_budget or math.inf)
+        planning = UntilDeadline(progress, deadline)
+        workshop = Workshop(workload, builders, run.bases, scratch, planning)
         workshop.start_calibrating(Base())
         progress.stage("Running the FP32 model", len(workload.validation))
         data = workshop.scoring.prepare(workload.validation, progress)
         evaluator = Evaluator(workshop.scoring, data, config.deploy.mode)
         command = _options(boards, profile, budget)
         info = _describe(workshop, bench, evaluator, fingerprint, budget, command)
-        info = replace(info, notes=run.info().notes if run.exists else workload.notes)
+        # Notes come from planning, so those of a plan that failed go when it is tried again.
+        info = replace(info, notes=run.info().notes if run.has_plan else workload.notes)
         check_budget(budget, info, has_energy=info.latency_source == "measured")
         run.save_info(info)
         write_atomically(run.path / CONFIG_FILE, dump_config(config).encode())
         write_atomically(run.path / PROFILE_FILE, profile_json(costs))
 
-        deadline = start + (time_budget or math.inf)
-        controller = Controller(run, info, workshop, bench, evaluator, costs, deadline)
+        controller = Controller(run, info, workshop, bench, evaluator, costs, progress, deadline)
         stack.callback(controller.stop, builders)
         controller.search()
         if not controller.results.complete:

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import platformdirs
-import tomli
 import tomlkit
 from filelock import FileLock
 from pydantic import AfterValidator, ConfigDict, StringConstraints, TypeAdapter, ValidationError
@@ -18,7 +17,7 @@ from tomlkit.items import InlineTable, Table
 from rkmix.errors import InputError
 from rkmix.files import write_atomically
 from rkmix.inputs.text import read_text
-from rkmix.inputs.toml_files import suggest
+from rkmix.inputs.toml_files import parse_toml, suggest
 
 VERSION = 1
 DEFAULT_PORT = 7588
@@ -158,16 +157,10 @@ def _read(path: Path) -> str:
 
 
 def _parse(text: str, path: Path) -> BenchFile:
-    try:
-        document = tomli.loads(text)
-    except tomli.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    document = parse_toml(text, path, VERSION)
     version, entries = document.pop("version", VERSION), document.pop("boards", {})
     if version != VERSION:
-        raise InputError(
-            f"{path} has version {version!r}, and this rkmix reads version {VERSION}. "
-            "Upgrade rkmix, or correct the line."
-        )
+        raise InputError(f"{path}: 'version' cannot be {version!r}. Write version = {VERSION}.")
     if document or not isinstance(entries, dict):
         stray = next(iter(document), "boards")
         raise InputError(f"{path}: {stray!r} is out of place. Give each board a [boards.NAME].")

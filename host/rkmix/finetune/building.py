@@ -76,7 +76,7 @@ class TunedModel:
         progress.stage("Running the FP32 model", len(workload.validation))
         evaluator = Evaluator(scoring, scoring.prepare(workload.validation, progress), mode)
         profile = load_profile(run.path / PROFILE_FILE)
-        runner = TrialRunner(self._run, self._workshop, bench, evaluator, profile, lambda _: None)
+        runner = TrialRunner(self._run, self._workshop, bench, evaluator, profile, progress)
         progress.stage("Building and measuring the tuned model", len(workload.validation))
         try:
             trial = runner.submit(self._variant).result()

@@ -10,8 +10,7 @@ from typing import Literal
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from torch import Tensor
 from torch.optim.adam import Adam
 
@@ -19,6 +18,7 @@ from rkmix.errors import InputError
 from rkmix.files import write_atomically
 from rkmix.finetune.objective import Check
 from rkmix.finetune.start import Start
+from rkmix.formats import parse_record
 from rkmix.progress import Progress
 from rkmix_agent.arrays import pack_arrays, read_arrays
 
@@ -62,13 +62,7 @@ def read_checkpoint(
     remedy = "Delete it to start again, or choose another --out."
     try:
         arrays = read_arrays(path)
-        record = from_json(arrays.pop("history").tobytes())
-        if record["version"] > CHECKPOINT_VERSION:
-            raise InputError(
-                f"{path} has version {record['version']}, and this rkmix reads version "
-                f"{CHECKPOINT_VERSION}. Upgrade rkmix."
-            )
-        history = TypeAdapter(History).validate_python(record)
+        history = parse_record(arrays.pop("history").tobytes(), History, path, remedy)
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged. {remedy}") from error
     if changed := [part for part in identity if identity[part] != history.identity.get(part)]:

@@ -155,7 +155,7 @@ class DeploySettings(Table):
 
 class Config(Table):
     path: Path = Field(exclude=True)  # the file that was read
-    version: int = FORMAT_VERSION
+    version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     model: ModelSettings
     data: DataSettings
     metric: MetricSettings | None = None
@@ -170,13 +170,6 @@ class Config(Table):
             return file.stem
         in_hub = self.model.path.startswith(HUB_PREFIX) and len(file.parts) > 3
         return file.parts[2] if in_hub else file.parent.name or file.stem
-
-    @field_validator("version")
-    @classmethod
-    def _known(cls, version: int) -> int:
-        if version > FORMAT_VERSION:
-            raise ValueError(f"this rkmix reads version {FORMAT_VERSION}. Upgrade rkmix.")
-        return version
 
     @model_validator(mode="after")
     def _fits_chip(self) -> "Config":

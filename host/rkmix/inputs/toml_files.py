@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from rkmix.errors import InputError
+from rkmix.formats import check_version
 from rkmix.inputs.text import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -46,12 +47,18 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
 
 
-def read_toml(path: Path, model: type[Model], fixed: dict[str, Any] | None = None) -> Model:
-    """`fixed` gives fields that the file does not hold."""
+def parse_toml(text: str, path: Path, known_version: int) -> dict[str, Any]:
     try:
-        content = tomli.loads(read_text(path))
+        content = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from error
+    check_version(path, content.get("version"), known_version)
+    return content
+
+
+def read_toml(path: Path, model: type[Model], fixed: dict[str, Any] | None = None) -> Model:
+    """`fixed` gives fields that the file does not hold."""
+    content = parse_toml(read_text(path), path, model.model_fields["version"].default)
     return validate(content | (fixed or {}), model, path)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from rkmix.errors import InputError
+from rkmix.formats import check_version
 from rkmix.nightly.records import STAGES, Outcome, Reading, Result, Setup
 from rkmix_agent.arrays import Array, pack_arrays, read_arrays
 
@@ -81,12 +82,9 @@ class History:
                     db.execute(statement)
             elif owner != _APPLICATION_ID:
                 raise InputError(f"{path} is another program's database. Use another --history.")
-            elif version != VERSION:
-                raise InputError(
-                    f"{path} has version {version}, and this rkmix reads version {VERSION}. "
-                    "Upgrade rkmix."
-                )
-            else:  # a file that cannot be written shows now, and not after the night's work
+            else:
+                check_version(path, version, VERSION)
+                # A file that cannot be written shows now, and not after the night's work.
                 db.execute(f"PRAGMA user_version = {VERSION}")
 
     def baseline(self, case: str, setup: Setup) -> Baseline | None:

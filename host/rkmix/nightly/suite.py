@@ -58,7 +58,7 @@ class Case(Defaults):
 
 
 class _Suite(Defaults):
-    version: int = VERSION
+    version: int = Field(default=VERSION, le=VERSION)
     cases: tuple[Case, ...] = ()
 
     @field_validator("cases", mode="before")
@@ -67,13 +67,6 @@ class _Suite(Defaults):
         if not isinstance(cases, list):
             raise ValueError("begin each case with [[cases]], and give it a 'name' key.")
         return cases
-
-    @field_validator("version")
-    @classmethod
-    def _known(cls, version: int) -> int:
-        if version > VERSION:
-            raise ValueError(f"this rkmix reads version {VERSION}. Upgrade rkmix.")
-        return version
 
 
 def load_suite(path: Path) -> tuple[Case, ...]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from rkmix.analysis.rounding import Rounding, Tuning
 from rkmix.files import Blob
-from rkmix.runs.records import FORMAT_VERSION, load_record, save_record
+from rkmix.formats import load_record, save_record
+from rkmix.runs.records import FORMAT_VERSION
 from rkmix.search.problem import LossSource
 from rkmix.search.variant import Base, Variant, short_hash
 from rkmix.toolkit.fused_model import FusedModel, Range

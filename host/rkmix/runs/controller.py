@@ -1,8 +1,7 @@
 """One search, from the baselines to the confirmed pick."""
 
-import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -16,16 +15,17 @@ from rkmix.cost.unit_costs import price_units
 from rkmix.errors import BenchError
 from rkmix.progress import Progress
 from rkmix.runs import finalists
+from rkmix.runs.deadline import Abandoned
 from rkmix.runs.evaluation import Evaluator
 from rkmix.runs.folder import RunFolder
 from rkmix.runs.planning import Planner, all_lifted
-from rkmix.runs.records import Plan, RunInfo, Trial
+from rkmix.runs.records import Plan, Role, RunInfo, Trial
 from rkmix.runs.results import Results, figures_of, point_of
-from rkmix.runs.trials import Abandoned, Hopeless, TrialRunner
+from rkmix.runs.trials import Hopeless, TrialRunner
 from rkmix.runs.workshop import BuildFailure, Workshop
 from rkmix.search.budget import DEFAULT_DROP
 from rkmix.search.drop import Drop
-from rkmix.search.front import judge
+from rkmix.search.front import is_accurate_enough
 from rkmix.search.problem import UnitCosts
 from rkmix.search.strategies import STRATEGIES
 from rkmix.search.strategies.interface import Feedback, Result
@@ -38,22 +38,6 @@ from rkmix_agent.timing import Timing
 _HOPELESS_FACTOR = 3
 
 
-class _Watchful(Progress):
-    """Ends whatever reports to it, once the time is up."""
-
-    def __init__(self, inner: Progress, deadline: float) -> None:
-        self._inner, self._deadline = inner, deadline
-
-    def stage(self, title: str, total: int | None = None) -> None:
-        self.advance(0)
-        self._inner.stage(title, total)
-
-    def advance(self, steps: int = 1) -> None:
-        if time.monotonic() > self._deadline:
-            raise Abandoned
-        self._inner.advance(steps)
-
-
 class Controller:
     def __init__(
         self,
@@ -63,12 +47,15 @@ class Controller:
         bench: Bench,
         evaluator: Evaluator,
         profile: CostProfile,
-        deadline: float = math.inf,
+        progress: Progress,
+        deadline: float,
     ) -> None:
         self._run, self._workshop, self._bench, self._evaluator = run, workshop, bench, evaluator
-        self._profile, self._deadline, self._progress = profile, deadline, workshop.progress
+        self._profile, self._deadline, self._progress = profile, deadline, progress
         self.info = info
-        self.runner = TrialRunner(run, workshop, bench, evaluator, profile, self._announce)
+        self.runner = TrialRunner(
+            run, workshop, bench, evaluator, profile, progress, self._announce
+        )
         self.out_of_time = False
 
     @property
@@ -77,15 +64,9 @@ class Controller:
 
     def search(self) -> None:
         self._progress.stage("Calibrating")
-        graph = self._workshop.fused(Base()).units
-        baselines = [self.runner.submit(Variant(), "int8")]
+        baselines = [self.runner.submit(*each) for each in self._baselines()]
         if self._workshop.workload.is_quantized:  # the toolkit cannot lift such a model's layers
             return self._wait_for(baselines)
-        baselines.append(self.runner.submit(all_lifted(Base(), graph), "fp16"))
-        if whole_model := self._workshop.whole_model:
-            with suppress(BuildFailure):  # the trial fails again, and records why
-                self._workshop.prepare(whole_model.base)
-            baselines.append(self.runner.submit(whole_model, "search"))
         try:
             plan = self._run.plan() or self._plan()
             self._follow_strategy(plan, baselines)
@@ -95,8 +76,7 @@ class Controller:
         except Abandoned:
             self.out_of_time = True
         except BuildFailure as failure:
-            note = f"No mix could be planned, since the toolkit failed: {failure.reason}."
-            self.info = replace(self.info, notes=(*self.info.notes, note))
+            self._add_notes(f"No mix could be planned, since the toolkit failed: {failure.reason}.")
         self._wait_for(baselines)
 
     def confirm(self, open_simulator: Callable[[], AbstractContextManager[Bench]]) -> None:
@@ -132,18 +112,29 @@ class Controller:
         builders.close()
         self.runner.join()
 
+    def _baselines(self) -> Iterator[tuple[Variant, Role]]:
+        """The variants that need no plan. They finish whatever the time budget."""
+        workshop = self._workshop
+        graph = workshop.fused(Base()).units
+        yield Variant(), "int8"
+        if not workshop.workload.is_quantized:
+            yield all_lifted(Base(), graph), "fp16"
+            if whole_model := workshop.whole_model:
+                with suppress(BuildFailure):  # the trial fails again, and records why
+                    workshop.prepare(whole_model.base)
+                yield whole_model, "search"
+
     def _plan(self) -> Plan:
         planner = Planner(self._workshop, self._profile, self.runner.build)
-        self._workshop.progress = _Watchful(self._progress, self._deadline)
-        try:
-            plan = planner.plan()
-        finally:
-            self._workshop.progress = self._progress
+        plan = planner.plan()
         self._workshop.release_twins()
-        self.info = replace(self.info, notes=(*self.info.notes, *planner.notes))
-        self._run.save_info(self.info)
+        self._add_notes(*planner.notes)
         self._run.save_plan(plan)
         return plan
+
+    def _add_notes(self, *notes: str) -> None:
+        self.info = replace(self.info, notes=(*self.info.notes, *notes))
+        self._run.save_info(self.info)
 
     def _follow_strategy(self, plan: Plan, baselines: Sequence[Future[Trial]]) -> None:
         settings = self._workshop.settings
@@ -194,10 +185,7 @@ class Controller:
     def _result(self, variant: Variant, trial: Trial) -> Result:
         """From the first timing, which never changes, so that a replay proposes the same."""
         point = point_of(replace(trial, final_timing=None), self.info.objective)
-        on_accuracy = replace(self.info.budget, max_memory=None, max_energy=None)
-        if on_accuracy.max_latency is not None:
-            on_accuracy = replace(on_accuracy, max_latency=1e12)
-        passed = trial.status == "complete" and not judge(point, on_accuracy).misses
+        passed = trial.status == "complete" and is_accurate_enough(point, self.info.budget)
         return Result(variant, point.cost_ms, point.latency_ms, point.drop.points, passed)
 
     def _refit(

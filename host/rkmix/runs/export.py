@@ -9,9 +9,10 @@ from pathlib import Path
 from rkmix.bench.interface import Artifact
 from rkmix.errors import InputError
 from rkmix.files import Blob
+from rkmix.formats import load_record, save_record
 from rkmix.inputs.config import Config, load_config
 from rkmix.runs.folder import CONFIG_FILE
-from rkmix.runs.records import FORMAT_VERSION, RunInfo, Trial, load_record, save_record
+from rkmix.runs.records import FORMAT_VERSION, RunInfo, Trial
 from rkmix.runs.results import Figures, figures_of
 from rkmix.search.variant import Variant
 from rkmix.toolkit.compiled import TensorFormat

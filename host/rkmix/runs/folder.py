@@ -7,10 +7,12 @@ from pathlib import Path
 
 import filelock
 
+from rkmix.bench.interface import Artifact
 from rkmix.errors import InputError
 from rkmix.files import Blob
+from rkmix.formats import load_record, save_record
 from rkmix.runs.bases import BaseStore
-from rkmix.runs.records import Plan, RunInfo, Trial, load_record, save_record
+from rkmix.runs.records import Plan, RunInfo, Trial
 from rkmix.toolkit.steps import LOG_FILE, RKNN_FILE
 from rkmix_agent.layer_table import LayerTable, parse_layer_table
 
@@ -35,11 +37,15 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / _INFO_FILE).exists()
 
+    @property
+    def has_plan(self) -> bool:
+        return (self.path / _PLAN_FILE).exists()
+
     @contextmanager
     def claim(self) -> Iterator[Path]:
         """Keeps other searches out, and yields an empty folder for files that need not last."""
         # Without run.json, nothing says which model and data any trials are of.
-        barely_begun = (self.path / _LOCK_FILE).exists() and not self.plan() and not self.trials()
+        barely_begun = (self.path / _LOCK_FILE).exists() and not self.has_plan and not self.trials()
         is_ours = self.exists or barely_begun
         if self.path.exists() and not is_ours and (self.path.is_file() or any(self.path.iterdir())):
             raise InputError(
@@ -89,8 +95,7 @@ class RunFolder:
             )
 
     def plan(self) -> Plan | None:
-        path = self.path / _PLAN_FILE
-        return load_record(path, Plan) if path.exists() else None
+        return load_record(self.path / _PLAN_FILE, Plan) if self.has_plan else None
 
     def save_plan(self, plan: Plan) -> None:
         save_record(self.path / _PLAN_FILE, plan)
@@ -104,6 +109,11 @@ class RunFolder:
 
     def trial_folder(self, trial_id: str) -> Path:
         return self.path / "trials" / trial_id
+
+    def artifact(self, trial: Trial, scratch: Path) -> Artifact:
+        """The very file that was measured, and its recipe, which is written again to `scratch`."""
+        recipe = self.bases.write_recipe(trial.variant, scratch)
+        return Artifact(self.rknn(trial.id), recipe | {"layers": Blob.of(self.log(trial.id))})
 
     def rknn(self, trial_id: str) -> Blob:
         return Blob.of(self.trial_folder(trial_id) / RKNN_FILE)

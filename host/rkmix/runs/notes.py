@@ -13,6 +13,13 @@ _NAMES_SHOWN = 3
 
 def run_notes(results: Results, pick: Pick, budget: Budget) -> Iterator[str]:
     yield from pick_notes(results, results.trials[pick.point.id], budget)
+    fp16 = results.baseline("fp16")
+    if pick.misses and fp16 and fp16.accuracy and fp16.accuracy.drop.low > _NOTABLE_GAP:
+        yield (
+            f"Plain FP16 loses {fp16.accuracy.drop.points:.2f} points too, so INT8 is not the only "
+            "cause: either values overflow FP16, which `rkmix analyze` shows, or the toolkit "
+            "mistranslates a layer, which ending the model earlier with model.outputs can find."
+        )
     for trial in results.front():
         if objection := results.objection(trial):
             yield f"{trial.id} is never picked by default: {objection}."

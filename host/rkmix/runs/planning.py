@@ -49,6 +49,10 @@ def twin_follows(workshop: Workshop, base: Base) -> bool:
         return False
 
 
+def losses_agree(twin: float, simulator: float) -> bool:
+    return max(twin, simulator) <= _CHECK_FACTOR * min(twin, simulator) + _CHECK_FLOOR
+
+
 def named_units(graph: UnitGraph, names: Sequence[str]) -> tuple[str, ...]:
     """The units for a user's tensor or node names."""
     unit_of = {
@@ -195,8 +199,7 @@ class Planner:
         outputs = [
             probe.run(tuner.twin.checkpoint(feed)) for feed in workshop.feeds[:_CHECK_SAMPLES]
         ]
-        low, high = sorted(map(self._simulated_loss, (outputs, narrow.simulated)))
-        return high <= _CHECK_FACTOR * low + _CHECK_FLOOR
+        return losses_agree(self._simulated_loss(outputs), self._simulated_loss(narrow.simulated))
 
     def _rank_by_twin(self, base: Base) -> Sequence[LossSource]:
         if base.algorithm == "tuned":

@@ -1,16 +1,10 @@
-"""What a run folder stores. docs/formats.md describes the files."""
+"""What a run folder stores. docs/architecture.md lists the files."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, TypeVar
-
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import to_json
+from typing import Literal
 
 from rkmix.cost.model import Prediction
-from rkmix.errors import InputError
-from rkmix.files import write_atomically
 from rkmix.search.budget import Budget
 from rkmix.search.drop import Drop
 from rkmix.search.problem import Problem
@@ -24,7 +18,6 @@ from rkmix_agent.runtimes.interface import AccuracySource, LatencySource
 from rkmix_agent.timing import Timing
 
 FORMAT_VERSION = 1
-Record = TypeVar("Record")
 Role = Literal["int8", "fp16", "search"]
 Status = Literal["complete", "dropped", "duplicate", "failed"]
 
@@ -93,24 +86,3 @@ class Plan:
     narrow: LayerTable
     wide: LayerTable
     version: int = FORMAT_VERSION
-
-
-def save_record(path: Path, record: object) -> None:
-    write_atomically(path, to_json(record, indent=1))
-
-
-def load_record(path: Path, kind: type[Record]) -> Record:
-    content = path.read_bytes()
-    try:
-        version = TypeAdapter(dict[str, object]).validate_json(content).get("version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has version {version}, and this rkmix reads version {FORMAT_VERSION}. "
-                "Upgrade rkmix."
-            )
-        return TypeAdapter(kind).validate_json(content)
-    except ValidationError as error:
-        raise InputError(
-            f"{path} is damaged ({error.errors()[0]['msg']}). Restore it, or search again with "
-            "another --out."
-        ) from error

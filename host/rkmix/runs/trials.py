@@ -12,8 +12,9 @@ from rkmix.bench.interface import Artifact, Bench
 from rkmix.cost.model import Prediction, predict
 from rkmix.cost.profile import CostProfile
 from rkmix.errors import ModelFailure
-from rkmix.files import Blob
 from rkmix.inputs.workload import Sample
+from rkmix.progress import Progress
+from rkmix.runs.deadline import Abandoned
 from rkmix.runs.evaluation import Evaluator
 from rkmix.runs.folder import RunFolder
 from rkmix.runs.records import Role, Trial
@@ -29,10 +30,6 @@ _QUICK_TIMING = TimingPlan(min_rounds=5, max_rounds=20, max_seconds=10, toleranc
 Hopeless = Callable[[Timing, Drop], bool]
 
 
-class Abandoned(Exception):
-    """The search was interrupted or ran out of time. The trial leaves no record."""
-
-
 class TrialRunner:
     def __init__(
         self,
@@ -41,10 +38,11 @@ class TrialRunner:
         bench: Bench,
         evaluator: Evaluator,
         profile: CostProfile,
-        on_trial: Callable[[Trial], None],
+        progress: Progress,
+        on_trial: Callable[[Trial], None] = lambda trial: None,
     ) -> None:
         self._run, self._workshop, self._bench, self._evaluator = run, workshop, bench, evaluator
-        self._on_trial = on_trial
+        self._progress, self._on_trial = progress, on_trial
         self._mode = workshop.workload.config.deploy.mode
         self.profile = profile
         self.trials = {trial.id: trial for trial in run.trials()}
@@ -103,12 +101,7 @@ class TrialRunner:
         return self.trials.get(trial.same_as, trial)
 
     def artifact(self, trial: Trial) -> Artifact:
-        """The very file that was measured."""
-        folder = self._workshop.scratch / "finalists" / trial.id
-        recipe = self._workshop.bases.write_recipe(trial.variant, folder)
-        return Artifact(
-            self._run.rknn(trial.id), recipe | {"layers": Blob.of(self._run.log(trial.id))}
-        )
+        return self._run.artifact(trial, self._workshop.scratch / "finalists" / trial.id)
 
     def record(self, trial: Trial) -> None:
         self._run.save_trial(trial)
@@ -172,7 +165,7 @@ class TrialRunner:
             sample = evaluator.samples[0]
             [timing] = self._bench.time([build.artifact], sample, self._mode, _QUICK_TIMING)
             hopeless = (lambda drop: is_hopeless(timing, drop)) if is_hopeless else None
-            on_sample = self._workshop.progress.advance if trial.role == "search" else None
+            on_sample = self._progress.advance if trial.role == "search" else None
             accuracy = evaluator.evaluate(
                 self._bench, build.artifact, hopeless, on_sample, check_time
             )

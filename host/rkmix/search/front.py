@@ -59,6 +59,11 @@ def judge(point: Point, budget: Budget) -> Pick:
     return Pick(point, tuple(misses))
 
 
+def is_accurate_enough(point: Point, budget: Budget) -> bool:
+    """Whatever its latency, memory and energy."""
+    return all(unit != "points" for *_, unit in _excesses(point, budget))
+
+
 def _drop(point: Point, budget: Budget) -> float:
     return point.drop.high if budget.confident else point.drop.points
 
