@@ -7,15 +7,12 @@ as a whole command, twice; the difference gives what each further sample costs.
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
+from benchmarks.processes import run_rkmix
 from rkmix.inputs.config import load_config
 from rkmix.inputs.load import load_workload
 from rkmix.toolkit.steps import BuildPlain
@@ -45,23 +42,16 @@ class _Toolkit:
 
 def run_analyze(config: Path, samples: int) -> tuple[int, float, float]:
     """Samples, seconds and CPU seconds, with every worker's."""
-    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile() as printed:
-        command = ["analyze", str(config), "--out", out, "--samples", str(samples), "--json"]
-        start = time.monotonic()
-        process = subprocess.Popen([sys.executable, "-m", "rkmix", *command], stdout=printed)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("rkmix analyze failed")
-        seconds, cpu = time.monotonic() - start, usage.ru_utime + usage.ru_stime
-        printed.seek(0)
-        count = len(json.load(printed)["analysis"]["samples"])
+    with tempfile.TemporaryDirectory() as out:
+        done = run_rkmix("analyze", config, "--out", out, "--samples", samples)
         size = sum(path.stat().st_size for path in Path(out).iterdir())
+    count = len(done.result["analysis"]["samples"])
     print(
-        f"rkmix analyze, {count} samples: {seconds:.1f} s, {cpu:.1f} CPU s, "
-        f"largest process {usage.ru_maxrss / 1024:.0f} MiB, {size / 1e6:.1f} MB written",
+        f"rkmix analyze, {count} samples: {done.seconds:.1f} s, {done.cpu_seconds:.1f} CPU s, "
+        f"largest process {done.largest_process_mib:.0f} MiB, {size / 1e6:.1f} MB written",
         flush=True,
     )
-    return count, seconds, cpu
+    return count, done.seconds, done.cpu_seconds
 
 
 def main() -> None:

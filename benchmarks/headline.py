@@ -8,11 +8,7 @@ again: delete a file there to repeat it. Run it on an idle machine.
 """
 
 import argparse
-import json
-import resource
 import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +23,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from benchmarks.plain_optuna import PlainResult, hypervolume, run_plain_optuna
+from benchmarks.processes import run_rkmix
 from benchmarks.vendor_options import ALL_INT8, OptionResult, try_vendor_options
 from benchmarks.yardstick import split_ms
 from rkmix.inputs.config import dump_config, load_config
@@ -73,19 +70,8 @@ def timed_search(config: Path) -> Searched:
     """Through the command line, start-up and report included."""
     run = RunFolder(config.with_suffix(""))
     shutil.rmtree(run.path, ignore_errors=True)
-    command = [
-        sys.executable,
-        "-m",
-        "rkmix",
-        "search",
-        str(config),
-        "--out",
-        str(run.path),
-        "--json",
-    ]
-    start, cpu_start = time.time(), _children_cpu()
-    found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    seconds, cpu_seconds, pick = time.time() - start, _children_cpu() - cpu_start, found["pick"]
+    start, done = time.time(), run_rkmix("search", config, "--out", run.path)
+    found, pick = done.result, done.result["pick"]
     timeline = tuple(
         (
             run.log(trial.id).stat().st_mtime - start,
@@ -102,16 +88,11 @@ def timed_search(config: Path) -> Searched:
         *split_ms(run.table(pick["id"])),
         pick["latency_ms"],
         plan.problem.base.rewrites if plan else (),
-        seconds,
-        cpu_seconds,
+        done.seconds,
+        done.cpu_seconds,
         found["builds"],
         timeline,
     )
-
-
-def _children_cpu() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def kept(path: Path, kind: type[Stored], measure: Callable[[], Stored]) -> Stored:
