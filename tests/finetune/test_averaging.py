@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -42,11 +44,11 @@ def operands(draw):
     return [random.integers(low, 256, shape).astype(np.uint8) for shape in shapes]
 
 
-@given(operands(), st.sampled_from([1, 700, 1 << 18]))
+@given(operands(), st.sampled_from([1, 7, 1 << 15]))
 def test_matches_the_scalar_reference_bit_for_bit(pair, block):
     left, right = pair
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(averaging, "_PRODUCTS_AT_ONCE", block)
+        patch.setattr(averaging, "_TREES_AT_ONCE", block)
         found = averaged_product(left, right)
     expected = [[[scalar_reference(row, col) for col in right.T] for row in each] for each in left]
     assert found.tolist() == expected
@@ -129,9 +131,18 @@ def test_studies_each_layer_and_the_metric(project, tmp_path):
 
 
 def test_a_large_model_is_scored_on_a_part_of_the_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(averaging_study, "_MAX_PRODUCTS", 1)
+    monkeypatch.setattr(averaging_study, "_SCORING_PRODUCTS", 1)
     found = study(tiny.classifier(tmp_path))
-    assert (found.samples, found.drop.samples, found.validation_samples) == (4, 4, 16)
+    assert (found.samples, found.drop.samples, found.validation_samples) == (12, 12, 16)
+
+
+@given(st.integers(1, 100_000), st.integers(10**6, 10**11))
+def test_the_samples_scored_do_not_grow_with_the_set(count, products):
+    groups = averaging_study._affordable_groups(SimpleNamespace(products=products), count)
+    chosen = [index for group in groups for index in group]
+    assert chosen == sorted(set(chosen)) and 0 <= chosen[0] <= chosen[-1] < count
+    assert min(count, 12) <= len(chosen) <= max(12, 3e10 / products)
+    assert len(chosen) == count or {index ^ 1 for index in chosen} == set(chosen)
 
 
 def test_a_model_without_products_is_refused(tmp_path):

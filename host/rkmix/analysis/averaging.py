@@ -1,12 +1,14 @@
 """Unsigned 8-bit matrix products that average in a 16-bit tree instead of summing in 32 bits."""
 
-from itertools import product
+from itertools import accumulate, product
 
 import numpy as np
 
 from rkmix_agent.arrays import Array
 
-_PRODUCTS_AT_ONCE = 1 << 18  # so that a tree stays in the CPU's cache
+# numpy is fast on long rows, and only while they stay in the CPU's cache. So many trees grow side
+# by side, a few leaves at a time.
+_TREES_AT_ONCE, _LEAVES_AT_ONCE = 1 << 15, 8
 
 
 def tree_sizes(depth: int) -> list[int]:
@@ -30,13 +32,13 @@ def averaged_product(left: Array, right: Array) -> Array:
     stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     rows, columns = (_depth_first(x, stack) for x in (left.swapaxes(-1, -2), right))
     result = np.empty((*rows.shape[1:], columns.shape[2]), np.int64)
-    room, cuts = max(_PRODUCTS_AT_ONCE // len(rows), 1), []
+    room, cuts = _TREES_AT_ONCE, []
     for length in reversed(result.shape):
         step = min(room, length)
         cuts.append([slice(start, start + step) for start in range(0, length, step)])
         room //= step
     for s, m, n in product(*reversed(cuts)):
-        result[s, m, n] = _averaged_sum(rows[:, s, m, None] * columns[:, s, None, n])
+        result[s, m, n] = _averaged_sum(rows[:, s, m, None], columns[:, s, None, n])
     return result.reshape(*stack, *result.shape[1:])
 
 
@@ -45,14 +47,27 @@ def _depth_first(matrices: Array, stack: tuple[int, ...]) -> Array:
     return np.ascontiguousarray(whole.reshape(-1, *whole.shape[-2:]).swapaxes(0, 1), np.uint16)
 
 
-def _averaged_sum(products: Array) -> Array:
-    total = np.zeros(products.shape[1:], np.int64)
-    for size in tree_sizes(len(products)):
-        level, products = products[:size], products[size:]
-        while len(level) > 1:
-            even, odd = level[0::2], level[1::2]
-            level = even ^ odd  # (a & b) + ((a ^ b) >> 1) halves a sum that would overflow
-            level >>= 1
-            level += even & odd
-        total += level[0].astype(np.int64) * size
+def _averaged_sum(rows: Array, columns: Array) -> Array:
+    sizes = tree_sizes(len(rows))
+    starts = list(accumulate(sizes[:-1]))
+    trees = zip(sizes, np.split(rows, starts), np.split(columns, starts), strict=True)
+    total: Array = np.add.reduce(
+        [_root(*leaves).astype(np.int64) * size for size, *leaves in trees]
+    )
     return total
+
+
+def _root(rows: Array, columns: Array) -> Array:
+    if len(rows) <= _LEAVES_AT_ONCE:
+        level = rows * columns
+    else:
+        step = max(_LEAVES_AT_ONCE, len(rows) // _LEAVES_AT_ONCE)
+        branches = (slice(start, start + step) for start in range(0, len(rows), step))
+        level = np.stack([_root(rows[branch], columns[branch]) for branch in branches])
+    while len(level) > 1:
+        even, odd = level[0::2], level[1::2]
+        level = even ^ odd  # (a & b) + ((a ^ b) >> 1) halves a sum that would overflow
+        level >>= 1
+        level += even & odd
+    root: Array = level[0]
+    return root

@@ -24,10 +24,10 @@ from rkmix_agent.arrays import Array
 # Relative RMSE in percent, by K, as the method's authors report it.
 PUBLISHED_ERRORS = {16: 0.010, 128: 0.017, 2048: 0.027}
 _SYNTHETIC_MEAN, _SYNTHETIC_SPREAD, _SYNTHETIC_SIDE = 128, 8, 64
-_RANGE_SAMPLES, _LAYER_SAMPLES = 32, 8
-# The emulation makes every product, so a large model is scored on a part of the validation set.
-_MAX_PRODUCTS = 3e10
-_MIN_GROUPS = 4
+_RANGE_SAMPLES = 32
+# The emulation makes every product, so a large model gets fewer samples: pairs of them, for scores.
+_SCORING_PRODUCTS, _MIN_PAIRS = 3e10, 6
+_LAYER_PRODUCTS, _LAYER_SAMPLES = 1e10, (2, 8)
 
 
 @dataclass(frozen=True)
@@ -155,11 +155,15 @@ def _integer_model(workload: Workload) -> IntegerModel:
 
 
 def _affordable_groups(model: IntegerModel, count: int) -> list[Group]:
-    """Whole groups of neighbours, since a metric may need a sample's neighbour."""
-    groups = sample_groups(count)
-    products = count * sum(layer.depth * math.prod(layer.shape) for layer in model.layers)
-    kept = min(len(groups), max(_MIN_GROUPS, int(len(groups) * _MAX_PRODUCTS / products)))
-    return [groups[index * len(groups) // kept] for index in range(kept)]
+    """Spread over the set. Samples go in pairs, since a metric may need a sample's neighbour."""
+    pairs = max(_MIN_PAIRS, int(_SCORING_PRODUCTS / model.products / 2))
+    if 2 * pairs >= count:
+        return sample_groups(count)
+    starts = [2 * (index * (count // 2) // pairs) for index in range(pairs)]
+    return [
+        tuple(starts[pair] + offset for pair in group for offset in (0, 1))
+        for group in sample_groups(pairs)
+    ]
 
 
 def _layer_errors(model: IntegerModel, workload: Workload) -> tuple[LayerError, ...]:
@@ -177,7 +181,8 @@ def _layer_errors(model: IntegerModel, workload: Workload) -> tuple[LayerError, 
         model.run(workload.feed(sample), observe)
         return found
 
-    measured = parallel_map(measure, spread_sample(workload.validation, _LAYER_SAMPLES))
+    count = int(np.clip(_LAYER_PRODUCTS // model.products, *_LAYER_SAMPLES))
+    measured = parallel_map(measure, spread_sample(workload.validation, count))
     errors = []
     for layer, samples in zip(model.layers, zip(*measured, strict=True), strict=True):
         (signal, int8, averaging), bias = (np.mean(x, axis=0) for x in zip(*samples, strict=True))

@@ -157,6 +157,7 @@ class IntegerModel:
                 model = graph.extract(nodes, inputs, outputs)
                 self._steps.append((open_session(model.SerializeToString()), inputs, outputs))
         self.layers = [step for step in self._steps if isinstance(step, IntegerLayer)]
+        self.products = sum(layer.depth * math.prod(layer.shape) for layer in self.layers)
 
     def run(self, feed: Tensors, compute: Callable[[IntegerLayer, Tensors], Array]) -> list[Array]:
         tensors = {**self._graph.constants, **feed}
