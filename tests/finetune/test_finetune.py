@@ -199,6 +199,15 @@ def test_an_interrupted_training_resumes_to_the_same_result(new_trainer):
     torch.testing.assert_close(found.state_dict(), expected.state_dict())
 
 
+def test_training_that_does_harm_goes_back_and_slows_down(new_trainer, monkeypatch):
+    too_fast = {kind: 300 * rate for kind, rate in training._LEARNING_RATES.items()}
+    monkeypatch.setattr(training, "_LEARNING_RATES", too_fast)
+    trainer, _ = new_trainer()
+    trainer.train(Limits(seconds=1e6, steps=80))
+    assert trainer.history.pace < 0.1
+    assert trainer.history.best.loss < trainer.history.first.loss
+
+
 def test_training_stops_at_the_target_or_the_time_limit(new_trainer):
     trainer, _ = new_trainer("target")
     assert trainer.train(Limits(seconds=1e6, steps=100, target_drop=30)) == "target"

@@ -26,6 +26,9 @@ CHECKPOINT_VERSION = 1
 # By the parameter's name, in the units that the student gives it.
 _LEARNING_RATES = {"change": 2e-3, "gain": 1e-3, "shift": 1e-3, "stretch": 5e-3}
 _WARM_UP_STEPS = 10
+# Those rates suit a model that INT8 ruins; in one that loses little, their own noise is the larger.
+# So a check this many times worse than the start returns to the best step, at a slower pace.
+_SETBACK, _SLOWDOWN = 1.25, 3
 _MIN_STEPS_BETWEEN_CHECKS = 50
 _SECONDS_BETWEEN_SAVES = 20
 _SECONDS_BETWEEN_NOTES = 20
@@ -51,6 +54,7 @@ class History:
     steps: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    pace: float = 1.0  # the share of the learning rates that is in use
     version: int = CHECKPOINT_VERSION
 
 
@@ -115,7 +119,7 @@ class Trainer:
                 self._progress.advance(done - shown)
                 shown = done
                 if steps % interval == 0 or done == 1000:
-                    check = self._keep_if_best()
+                    check = self._take_stock()
                     if seconds > noted + _SECONDS_BETWEEN_NOTES or done == 1000:
                         noted = seconds
                         self._progress.note(
@@ -146,8 +150,9 @@ class Trainer:
 
     def _step(self, share_done: float) -> None:
         step = self.history.steps
+        share = self.history.pace * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - share_done)
         for group in self._optimiser.param_groups:
-            group["lr"] = group["peak"] * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - share_done)
+            group["lr"] = group["peak"] * share
         self._optimiser.zero_grad()
         loss = self._start.objective.loss(self._student, step, self._start.inner)
         if loss.requires_grad and loss.isfinite():
@@ -158,11 +163,14 @@ class Trainer:
         objective = self._start.objective
         return objective.check(self._student, objective.data.held_out)
 
-    def _keep_if_best(self) -> Check:
+    def _take_stock(self) -> Check:
         check = self._check()
         if check.loss < self.history.best.loss:
             self.history = replace(self.history, best=check, best_step=self.history.steps)
             self._best = self._snapshot()
+        elif not check.loss <= _SETBACK * self.history.first.loss:
+            self.history = replace(self.history, pace=self.history.pace / _SLOWDOWN)
+            self._student.load_state_dict(self._best, strict=False)
         return check
 
     def _snapshot(self) -> dict[str, Tensor]:
