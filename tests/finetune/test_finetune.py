@@ -105,6 +105,12 @@ def test_a_result_that_is_no_better_leaves_the_starting_point(job, tmp_path, mon
     assert "holds the starting point" in console.export_text()
 
 
+def test_where_only_fp16_will_do_the_nearest_mix_is_tuned(job, tmp_path):
+    result = finetune(job.run, tmp_path, budget=Budget(max_latency=1000), steps=1)
+    assert job.found.front[-1].role == "fp16" and result.start.id == job.found.front[-2].id
+    assert result.folder and any("would pick plain FP16" in note for note in result.notes)
+
+
 def test_a_latency_that_no_variant_meets_trains_nothing(job, tmp_path):
     result = finetune(job.run, tmp_path / "out", budget=Budget(max_latency=1e-6))
     assert "latency" in result.misses[0]

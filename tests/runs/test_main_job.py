@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import numpy as np
@@ -186,6 +187,10 @@ def test_finished_trials_survive_an_interruption_and_no_worker_does(tmp_path, en
     assert resumed["failed_trials"] == 0
     # No two builds of a variant have the same bytes, so these were not built again.
     assert all(run.rknn(name).digest == digest for name, digest in kept.items())
+
+
+def test_the_version():
+    assert rkmix("--version").stdout == f"rkmix {version('rkmix')}\n"
 
 
 def test_help_imports_nothing_heavy():

@@ -175,6 +175,13 @@ def finetune(
         notes = list(pick_notes(results, kept, budget if has_budget else _without_accuracy(budget)))
         if improved and not model.compiled_like(folder.table(origin.id)):
             notes.append("The toolkit compiled the tuned model to other layers than the variant.")
+        fp16 = results.baseline("fp16")
+        if not variant and fp16 and results.pick(budget).point.id == fp16.id:
+            plain = figures_of(fp16)
+            notes.append(
+                f"`rkmix export` would pick plain FP16, which has no rounding to train for. It "
+                f"scores {plain.score:.2f} at {plain.latency_ms:.2f} ms."
+            )
         if samples.excluded:
             notes.append(
                 f"{samples.excluded} validation or test samples were left out of training."
@@ -227,11 +234,13 @@ def _without_accuracy(budget: Budget) -> Budget:
 
 
 def _pick(results: Results, budget: Budget) -> Trial:
-    """Export's pick. If that misses the budget, then the variant with the least left to regain."""
-    pick = results.pick(budget)
-    return results.trials[
-        (results.pick(_without_accuracy(budget)) if pick.misses else pick).point.id
-    ]
+    """Export's pick among the variants that have a rounding to train for. If that misses the
+    budget, then the one with the least left to regain."""
+    rounded = Results(results.info, [t for t in results.trials.values() if t.role != "fp16"])
+    pick = rounded.pick(budget)
+    if pick.misses:
+        pick = rounded.pick(_without_accuracy(budget))
+    return rounded.trials[pick.point.id]
 
 
 def _identity(info: RunInfo, trial: Trial, data: TrainingData) -> dict[str, str]:

@@ -4,6 +4,7 @@ import importlib
 import io
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,11 +12,24 @@ from rkmix.cli import commands
 from rkmix.errors import RkmixError
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"rkmix {version('rkmix')}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+]
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
     @app.callback()
-    def rkmix() -> None:
+    def rkmix(version: Version = False) -> None:
         """Find the INT8/FP16 mix that keeps a model accurate and fast on a Rockchip NPU."""
 
     for module in pkgutil.iter_modules(commands.__path__):

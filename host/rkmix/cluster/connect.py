@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def open_cluster(address: str, patience: float = 120) -> Iterator["Cluster"]:
     """`patience` is how many seconds the cluster may be without workers."""
     if find_spec("distributed") is None:
-        raise InputError("--scheduler needs Dask. Install it with: pip install 'rkmix[dask]'")
+        raise InputError("--scheduler needs Dask. Run `pip install 'dask[distributed]'`.")
     from rkmix.cluster.builders import Cluster
     from rkmix.cluster.dispatch import Dispatcher
 

@@ -61,7 +61,7 @@ def from_tensorflow(source: Path, settings: ModelSettings) -> onnx.ModelProto:
     if not all(importlib.util.find_spec(name) for name in ("tf2onnx", "tensorflow")):
         raise InputError(
             f"{source} is a TensorFlow or TFLite model, which needs an extra. "
-            "Install rkmix again as 'rkmix[tensorflow]'."
+            "In rkmix's checkout, run `pip install '.[tensorflow]'`."
         )
     with tempfile.TemporaryDirectory() as folder:
         converted = Path(folder, "model.onnx")

@@ -42,8 +42,8 @@ def render_analysis(result: AnalyzeResult) -> RenderableType:
         Text(f"Worst samples, by output loss: {', '.join(list(worst)[:_SAMPLES_SHOWN])}."),
         text_table((f"layer ({found.layer_source})", "inherited", "own", "effect", "share"), rows),
         Text(
-            f"\nOf {len(found.layers)} layers, {len(found.primary)} are primary and "
-            f"{len(found.candidates)} are candidates."
+            f"\nOf {len(found.layers)} layers, the primary set has {len(found.primary)} and "
+            f"the candidate set {len(found.candidates)}."
         ),
     ]
     for cause in found.causes:

@@ -240,8 +240,8 @@ class Planner:
         primary = primary_set(found, narrowing)
         candidates = candidate_set(graph, primary, narrowing)
         self.notes.append(
-            f"Of {len(graph.liftable)} layers, {len(primary)} are primary and "
-            f"{len(candidates)} are candidates."
+            f"Of {len(graph.liftable)} layers, the primary set has {len(primary)} and "
+            f"the candidate set {len(candidates)}."
         )
         return candidates
 
