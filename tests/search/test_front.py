@@ -87,4 +87,6 @@ def test_identical_answers_still_leave_doubt():
 
 def test_samples_to_settle():
     assert Drop(0.5, -0.5, 1.5, 500).samples_to_settle(1) == 2000
+    assert Drop(0, -3, 3, 100).samples_to_settle(1) == 300
+    assert Drop(2, -4, 8, 50).samples_to_settle(1) == 769
     assert Drop(0.5, 0.2, 0.8, 500).samples_to_settle(1) is None

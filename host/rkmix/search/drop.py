@@ -12,6 +12,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 MAX_GROUPS = 50
+# For a metric that counts rare events, seeing none still leaves room for three, of 100 points each.
+_UNSEEN_POINTS = 300
 ScoreOf = Callable[[Sequence[int]], float]  # the score, in points, of the samples at these indices
 Group = tuple[int, ...]
 
@@ -33,7 +35,12 @@ class Drop:
         distance = abs(limit - self.points)
         if not self.low < limit < self.high or distance < 1e-9:
             return None
-        return math.ceil(self.samples * ((self.high - self.points) / distance) ** 2)
+        half = self.high - self.points
+        if math.isclose(half, _UNSEEN_POINTS / self.samples):
+            # That room shrinks in step with the samples, and soon the events seen count for more.
+            spread = 1.96**2 * 100 * abs(self.points)
+            return math.ceil(max(_UNSEEN_POINTS / distance, spread / distance**2))
+        return math.ceil(self.samples * (half / distance) ** 2)
 
 
 def sample_groups(count: int) -> list[Group]:
@@ -55,6 +62,5 @@ def paired_drop(reference: Sequence[float], variant: Sequence[float], samples: i
         return Drop(drop, drop - 100, drop + 100, samples)
     half = float(stdtrit(groups - 1, 0.975) * np.std(others) * math.sqrt(groups - 1))
     if np.mean(np.isclose(others, np.median(others), rtol=0, atol=1e-9)) > 0.5:
-        # The metric counts rare events. Seeing none of them still leaves room for three.
-        half = max(half, 300 / samples)
+        half = max(half, _UNSEEN_POINTS / samples)
     return Drop(drop, drop - half, drop + half, samples)

@@ -34,7 +34,8 @@ class _CutSearch:
     def __init__(self, problem: Problem, settings: SearchSettings, budget: Budget) -> None:
         self._problem, self._settings, self._budget = problem, settings, budget
         self._ledger = Ledger(problem, settings.trials or DEFAULT_TRIALS)
-        self._drop_limit = max(budget.drop_limit or DEFAULT_DROP, 0.1)
+        limit = budget.drop_limit
+        self._drop_limit = DEFAULT_DROP if limit is None else max(limit, 0.1)
         self._model = Partitioner(problem)
 
     def rounds(self) -> Rounds:
