@@ -102,3 +102,7 @@ class TimedModel:
 def backend() -> Backend:
     """For `--backend`. The controls are in the agent's working directory."""
     return Backend(partial(TimedRuntime, Path.cwd()))
+
+
+def two_slots() -> Backend:
+    return Backend(partial(TimedRuntime, Path.cwd()), slots=2)

@@ -30,6 +30,14 @@ def test_a_tag_shards_accuracy_and_times_on_one_board(lab):
     assert len({timing.board for timing in timings}) == 1
 
 
+@pytest.mark.parametrize(("shard_slots", "loads"), [(True, 2), (False, 1)])
+def test_a_lone_evaluation_uses_every_slot_of_a_board(lab, shard_slots, loads):
+    [agent] = lab.start("a", flags=["--backend", "tests.support.timed:two_slots"])
+    with open_bench(["a"], bench_file=lab.bench_file, shard_slots=shard_slots) as bench:
+        assert values(bench, lab.model(ms=10), lab.samples(100)) == list(range(100))
+    assert (len(agent.journal("load")), len(agent.journal("infer"))) == (loads, 100)
+
+
 def test_a_dead_boards_work_goes_elsewhere_and_it_rejoins(lab):
     agents = {agent.board.name: agent for agent in lab.start("a", "b")}
     model, notes = lab.model(ms=1), Notes()

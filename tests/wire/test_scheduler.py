@@ -21,9 +21,9 @@ def test_no_board_is_overbooked_or_given_a_job_that_it_refused(jobs, places, tim
         assert sum(slots_taken(job, place) for job in mine) <= place.free
 
 
-@given(st.integers(0, 5000), places, st.integers(0, 3))
-def test_shards_cover_each_sample_once_in_order(count, places, waiting):
-    parts = [range(count)[part] for part in shards(count, places, waiting)]
+@given(st.integers(0, 5000), places, st.integers(0, 3), st.booleans())
+def test_shards_cover_each_sample_once_in_order(count, places, waiting, by_slot):
+    parts = [range(count)[part] for part in shards(count, places, waiting, by_slot)]
     assert [index for part in parts for index in part] == list(range(count))
     assert len(parts) == 1 or min(map(len, parts)) >= MIN_SHARD
 

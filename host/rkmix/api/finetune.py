@@ -123,10 +123,15 @@ def finetune(
         check_tunable(origin, workload)
         profile = load_profile(folder.path / PROFILE_FILE)
         connect = partial(
-            open_bench, boards, target=info.target, profile=profile, scratch=scratch, slots=1
+            open_bench,
+            boards,
+            target=info.target,
+            profile=profile,
+            scratch=scratch,
+            progress=progress,
         )
         # A wrong board shows now, but no board is held while the host trains.
-        with connect(progress=progress) as bench:
+        with connect(slots=1) as bench:
             check_unchanged(info, bench_fingerprint(bench, info.target))
 
         samples = load_training_data(
@@ -165,7 +170,7 @@ def finetune(
         progress.stage("Handing the tuned model to the toolkit")
         model = hand_over(scratch / "tuned", progress)
         original = folder.artifact(origin, scratch / "original")
-        with connect(progress=progress) as bench:
+        with connect() as bench:
             origin, tuned, artifact = model.measure(bench, folder, origin, original)
 
         improved = figures_of(tuned).score - figures_of(origin).score >= _LEAST_GAIN

@@ -101,7 +101,12 @@ def search(
         cluster = stack.enter_context(open_cluster(scheduler)) if scheduler else None
         builders = cluster or stack.enter_context(local_builders(config.search, scratch))
         connect = partial(
-            open_bench, target=target, profile=costs, scratch=scratch, progress=progress
+            open_bench,
+            target=target,
+            profile=costs,
+            scratch=scratch,
+            progress=progress,
+            shard_slots=False,
         )
         emulated = None if boards else stack.enter_context(connect(slots=1 if cluster else None))
 

@@ -33,11 +33,14 @@ def open_bench(
     wait: float = Patience.wait,
     bench_file: Path | None = None,
     slots: int | None = None,
+    shard_slots: bool = True,
 ) -> Iterator[Bench]:
     """Waits up to `wait` seconds for a first board, and keeps its lease alive during the block.
 
     With no `boards` it starts an emulated one, which `target`, `profile`, `scratch` and `slots`
-    describe: by default it has a slot for each usable core.
+    describe: by default it has a slot for each usable core. One evaluation is spread over a
+    board's idle slots, unless the caller fills them with builds of its own and says so by
+    `shard_slots`.
     """
     with ExitStack() as stack:
         if boards:
@@ -48,12 +51,16 @@ def open_bench(
 
             chosen = (stack.enter_context(emulated_board(target, profile, scratch, slots)),)
             patience = Patience(lease=MAX_LEASE_SECONDS)  # it lives and dies with this process
-        yield stack.enter_context(open_pool(chosen, bench_file, patience, progress))
+        yield stack.enter_context(open_pool(chosen, bench_file, patience, progress, shard_slots))
 
 
 @contextmanager
 def open_pool(
-    boards: Sequence[Board], bench_file: Path | None, patience: Patience, progress: Progress
+    boards: Sequence[Board],
+    bench_file: Path | None,
+    patience: Patience,
+    progress: Progress,
+    shard_slots: bool = True,
 ) -> Iterator[Bench]:
     def look(board: Board) -> BoardStatus | BenchError:
         try:
@@ -83,7 +90,7 @@ def open_pool(
     info = BenchInfo("+".join(board.name for board in boards), runtime, slots)
     admit = partial(_admit, runtime)
     setting = Setting(bench_file, patience, progress, admit, _check, threading.Condition())
-    with closing(Pool(boards, info, setting)) as pool:
+    with closing(Pool(boards, info, setting, shard_slots)) as pool:
         pool.wait_for_a_board()
         yield pool
 

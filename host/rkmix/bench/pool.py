@@ -30,8 +30,10 @@ Result = TypeVar("Result")
 class Pool:
     """Starts with whichever board is granted first, so two pools cannot deadlock."""
 
-    def __init__(self, boards: Sequence[Board], info: BenchInfo, setting: Setting) -> None:
-        self.info = info
+    def __init__(
+        self, boards: Sequence[Board], info: BenchInfo, setting: Setting, shard_slots: bool
+    ) -> None:
+        self.info, self._shard_slots = info, shard_slots
         self._setting, self._changed = setting, setting.changed
         self._waiting: list[Job] = []
         self._timer = ""
@@ -60,7 +62,7 @@ class Pool:
             return tallies
 
         with self._changed:
-            parts = shards(len(samples), self._places(), len(self._waiting))
+            parts = shards(len(samples), self._places(), len(self._waiting), self._shard_slots)
         with self._joined(work):
             if len(parts) == 1:
                 return evaluate_part(parts[0])

@@ -56,8 +56,8 @@ def _reluctance(job: Job, place: Place, timer: str) -> tuple[bool, int, bool]:
     return place.last_build != job.build, place.slots - place.free, place.name == timer
 
 
-def shards(samples: int, places: Sequence[Place], waiting: int) -> list[slice]:
-    """Splits a data set among the boards that would otherwise stand idle."""
-    idle = sum(place.free == place.slots for place in places) - waiting
+def shards(samples: int, places: Sequence[Place], waiting: int, by_slot: bool) -> list[slice]:
+    """Splits a data set among the boards, or their slots, that would otherwise stand idle."""
+    idle = sum(place.free if by_slot else place.free == place.slots for place in places) - waiting
     count = max(1, min(idle, samples // MIN_SHARD))
     return [slice(samples * part // count, samples * (part + 1) // count) for part in range(count)]

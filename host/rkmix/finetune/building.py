@@ -74,7 +74,8 @@ class TunedModel:
         workload, progress = self._workload, self._progress
         scoring, mode = Scoring(workload, self._run.path), workload.config.deploy.mode
         progress.stage("Running the FP32 model", len(workload.validation))
-        evaluator = Evaluator(scoring, scoring.prepare(workload.validation, progress), mode)
+        # In one part, which the bench can share out among all its boards and slots.
+        evaluator = Evaluator(scoring, scoring.prepare(workload.validation, progress), mode, 1)
         profile = load_profile(run.path / PROFILE_FILE)
         runner = TrialRunner(self._run, self._workshop, bench, evaluator, profile, progress)
         progress.stage("Building and measuring the tuned model", len(workload.validation))
@@ -95,7 +96,7 @@ class TunedModel:
             origin, trial = replace(origin, final_timing=before), replace(trial, final_timing=after)
         if workload.test:
             progress.stage("Scoring the test set")
-            tester = Evaluator(scoring, scoring.prepare(workload.test), mode)
+            tester = Evaluator(scoring, scoring.prepare(workload.test), mode, 1)
             trial = replace(trial, test=tester.evaluate(bench, artifact))
         return origin, replace(trial, id=self.id, variant=origin.variant), artifact
 

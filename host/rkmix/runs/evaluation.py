@@ -12,14 +12,14 @@ from rkmix_agent.arrays import Array
 from rkmix_agent.deploy_mode import DeployMode
 from rkmix_agent.metrics.interface import Score
 
-# The set is taken in this many parts, each spread evenly over it.
-_PARTS = 5
 _MIN_SAMPLES_TO_JUDGE = 20
 
 
 class Evaluator:
-    def __init__(self, scoring: Scoring, data: ScoredSet, mode: DeployMode) -> None:
-        self._scoring, self._mode = scoring, mode
+    """Takes the set in `parts`, each spread evenly over it, and can stop between them."""
+
+    def __init__(self, scoring: Scoring, data: ScoredSet, mode: DeployMode, parts: int = 5) -> None:
+        self._scoring, self._mode, self._parts = scoring, mode, parts
         self.samples = data.samples
         self._groups = sample_groups(len(data.samples))
         self._fp32 = dict(enumerate(data.reference))
@@ -43,15 +43,15 @@ class Evaluator:
         """The result's `drop.samples` is less than the set's size if it stopped early."""
         tallies: dict[int, Array] = {}
         groups: list[Group] = []
-        for part in range(min(_PARTS, len(self._groups))):
+        for part in range(min(self._parts, len(self._groups))):
             between_parts()
-            fresh = self._groups[part::_PARTS]
+            fresh = self._groups[part :: self._parts]
             indices = [index for group in fresh for index in group]
             samples = [self.samples[index] for index in indices]
             found = bench.evaluate(artifact, samples, self._scoring.metric, self._mode, on_sample)
             tallies.update(zip(indices, found, strict=True))
             groups += fresh
-            worth_judging = len(tallies) >= _MIN_SAMPLES_TO_JUDGE and part < _PARTS // 2
+            worth_judging = len(tallies) >= _MIN_SAMPLES_TO_JUDGE and part < self._parts // 2
             if is_hopeless and worth_judging and is_hopeless(self._drop(tallies, groups)):
                 break
         score, reference = (self._score(each, sorted(tallies)) for each in (tallies, self._fp32))
