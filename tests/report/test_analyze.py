@@ -235,3 +235,33 @@ def test_a_users_own_files_are_not_overwritten(tmp_path, name):
         analyze(config, tmp_path)
     with pytest.raises(InputError, match="is a file"):
         analyze(config, tmp_path / name)
+
+
+NEIGHBOURS = """
+class Neighbours:
+    def __init__(self, distance):
+        self.distance = distance
+
+    def tally(self, name, outputs):
+        return int(name[:4])
+
+    def summarise(self, tallies):
+        numbers = {int(number) for number in tallies.values()}
+        return float(any(number + self.distance in numbers for number in numbers))
+"""
+
+
+def test_a_metric_of_pairs_gets_pairs_and_another_the_remedy(tmp_path):
+    def analyzed(distance):
+        metric = {
+            "kind": "python",
+            "function": "m.py:Neighbours",
+            "options": {"distance": distance},
+        }
+        config = tiny.classifier(tmp_path, metric=metric)
+        return analyze(config, tmp_path / "out", samples=4).analysis
+
+    (tmp_path / "m.py").write_text(NEIGHBOURS)
+    assert sorted(int(sample.name[:4]) for sample in analyzed(1).samples) == [0, 1, 8, 9]
+    with pytest.raises(InputError, match="give --samples 16"):
+        analyzed(3)

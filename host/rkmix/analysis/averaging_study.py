@@ -17,7 +17,7 @@ from rkmix.errors import InputError
 from rkmix.graph.editor import Graph
 from rkmix.inputs.workload import Sample, Workload
 from rkmix.progress import SILENT, Progress
-from rkmix.runs.scoring import Scoring, spread_sample
+from rkmix.runs.scoring import Scoring, spread_pairs, spread_sample
 from rkmix.search.drop import Drop, Group, leave_one_out, paired_drop, sample_groups
 from rkmix_agent.arrays import Array
 
@@ -155,15 +155,11 @@ def _integer_model(workload: Workload) -> IntegerModel:
 
 
 def _affordable_groups(model: IntegerModel, count: int) -> list[Group]:
-    """Spread over the set. Samples go in pairs, since a metric may need a sample's neighbour."""
-    pairs = max(_MIN_PAIRS, int(_SCORING_PRODUCTS / model.products / 2))
-    if 2 * pairs >= count:
+    affordable = max(_MIN_PAIRS, int(_SCORING_PRODUCTS / model.products / 2))
+    if 2 * affordable >= count:
         return sample_groups(count)
-    starts = [2 * (index * (count // 2) // pairs) for index in range(pairs)]
-    return [
-        tuple(starts[pair] + offset for pair in group for offset in (0, 1))
-        for group in sample_groups(pairs)
-    ]
+    pairs = spread_pairs(count, affordable)
+    return [tuple(i for pair in group for i in pairs[pair]) for group in sample_groups(affordable)]
 
 
 def _layer_errors(model: IntegerModel, workload: Workload) -> tuple[LayerError, ...]:

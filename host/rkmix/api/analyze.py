@@ -20,6 +20,7 @@ from rkmix.errors import InputError, ToolkitError
 from rkmix.formats import save_record
 from rkmix.inputs.config import Config, load_config
 from rkmix.inputs.load import load_workload
+from rkmix.inputs.workload import HostMetric, Sample, Workload
 from rkmix.progress import SILENT, Progress
 from rkmix.runs.bases import BaseStore
 from rkmix.runs.folder import RunFolder
@@ -31,7 +32,7 @@ from rkmix.runs.inspection import (
     inspect_samples,
 )
 from rkmix.runs.planning import losses_agree, twin_follows
-from rkmix.runs.scoring import spread_sample
+from rkmix.runs.scoring import spread_pairs, spread_sample
 from rkmix.runs.workshop import BuildFailure, Workshop, local_builders
 from rkmix.search.settings import SearchSettings
 from rkmix.search.variant import Base, Variant
@@ -106,7 +107,7 @@ def _analyze(
         )
     out.check_unchanged({"model": workload.fingerprint["model"]}, whole=False)
     workshop = Workshop(workload, builders, BaseStore(scratch / "bases"), scratch, progress)
-    samples = spread_sample(workload.validation, count)
+    samples = _choose_samples(workload, count)
 
     workshop.start_calibrating(Base())
     is_averaging = accumulator == "averaging"
@@ -149,6 +150,13 @@ def _analyze(
         fingerprint=workload.fingerprint,
         averaging=averaging,
     )
+
+
+def _choose_samples(workload: Workload, count: int) -> tuple[Sample, ...]:
+    samples = workload.validation
+    if isinstance(workload.metric, HostMetric) and 1 < count < len(samples):
+        return tuple(samples[i] for pair in spread_pairs(len(samples), count // 2) for i in pair)
+    return spread_sample(samples, count)
 
 
 def _twin_notes(by_layer: LayerFindings, by_sample: SampleFindings) -> Iterator[str]:

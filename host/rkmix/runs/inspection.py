@@ -14,6 +14,7 @@ from rkmix.analysis.probing import Prober, outputs_loss
 from rkmix.analysis.statistics import collect_statistics
 from rkmix.bench.interface import Artifact, Bench
 from rkmix.cost.profile import CostProfile
+from rkmix.errors import InputError
 from rkmix.graph.units import UnitGraph
 from rkmix.inputs.workload import HostMetric, Sample
 from rkmix.runs.evaluation import Evaluator
@@ -80,7 +81,13 @@ def inspect_samples(
         return scoring.summarise([known[name][0] for name in tallies], list(tallies.values()))
 
     watched = Scoring(replace(workload, metric=HostMetric(tally, summarise)), workshop.scratch)
-    evaluator = Evaluator(watched, data, workload.config.deploy.mode)
+    try:
+        evaluator = Evaluator(watched, data, workload.config.deploy.mode)
+    except InputError as error:
+        if len(samples) == len(workload.validation):
+            raise
+        remedy = f"If the metric needs the whole set, give --samples {len(workload.validation)}."
+        raise InputError(f"{error} {remedy}") from None
     accuracy = evaluator.evaluate(bench, artifact)
     worst_first = sorted(losses.values(), key=lambda sample: (-sample.output_loss, sample.name))
     return SampleFindings(evaluator.reference.points, accuracy, tuple(worst_first))

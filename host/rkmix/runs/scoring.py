@@ -100,3 +100,9 @@ def spread_sample(samples: Sequence[Sample], count: int) -> tuple[Sample, ...]:
     """Evenly spaced, since neighbours by name are often of one class or one video."""
     positions = np.linspace(0, len(samples), min(count, len(samples)), endpoint=False)
     return tuple(samples[int(position)] for position in positions)
+
+
+def spread_pairs(size: int, count: int) -> list[tuple[int, int]]:
+    """Evenly spaced pairs of neighbours' indices, for a metric that scores pairs."""
+    starts = (2 * (index * (size // 2) // count) for index in range(count))
+    return [(start, start + 1) for start in starts]
