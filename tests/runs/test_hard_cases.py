@@ -145,10 +145,12 @@ def test_a_plan_that_fails_is_in_the_report_until_one_works(tmp_path, monkeypatc
     assert again.trials == 3 and "No mix could be planned" not in again.report.read_text()
 
 
-def test_a_layer_moves_to_the_cpu_where_the_profile_says_that_it_pays(tmp_path):
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_layer_moves_to_the_cpu_where_the_profile_says_that_it_pays(tmp_path, is_last):
     graph = tiny.Graph()
     x = graph.backbone(graph.input("input", (1, 3, tiny.SIZE, tiny.SIZE)))
-    model = graph.model(graph.conv(graph.op("Softmax", x, axis=1), 8, 8))
+    x = graph.op("Softmax", x, axis=1)
+    model = graph.model(x if is_last else graph.conv(x, 8, 8))
     profile = default_profile()
     prices = {
         key: price * (300 if "softmax" in key else 1) for key, price in profile.coefficients.items()

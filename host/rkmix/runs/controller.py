@@ -206,12 +206,15 @@ class Controller:
         best = self.runner.trials[Results(self.info, unplaced).pick(self.info.budget).point.id]
         base, timing = best.variant.base, best.timing
         measured = parse_layer_table(timing.layer_table) if timing else None
-        graph = self._workshop.fused(base).units
+        fused = self._workshop.fused(base)
+        graph = fused.units
         moves = promising_moves(
             graph, self._run.table(best.id), self.runner.profile, self.info.mode, measured
         )
         placed = tuple(
-            (t, device) for unit, device in moves for t in graph.by_name[unit].tensors or (unit,)
+            (fused.source_name(tensor), device)
+            for unit, device in moves
+            for tensor in graph.by_name[unit].tensors or (unit,)
         )
         if placed and time.monotonic() < self._deadline:
             variant = replace(best.variant, base=replace(base, placed=placed))

@@ -64,6 +64,10 @@ class FusedModel:
     def read_model(self) -> onnx.ModelProto:
         return onnx.load_model_from_string(self.recipe["model"].path.read_bytes())
 
+    def source_name(self, tensor: str) -> str:
+        """Step 1 renames the model's outputs, and its own settings know only their old names."""
+        return dict(zip(self.graph.outputs, self.output_names, strict=True)).get(tensor, tensor)
+
     def editable_graph(self) -> Graph:
         """A copy with the source model's own output names, which the toolkit can load again."""
         graph = self.graph.copy()
