@@ -12,21 +12,23 @@ import pytest
 import torch
 from rich.console import Console
 
-from rkmix.analysis.tuner import Tuner
 from rkmix.api.finetune import finetune
 from rkmix.api.search import search
 from rkmix.errors import InputError
 from rkmix.finetune import training
 from rkmix.finetune.data import load_training_data, make_batch, with_labels
+from rkmix.finetune.objective import Check
 from rkmix.finetune.start import make_start
 from rkmix.finetune.student import Student
 from rkmix.finetune.training import Limits, Trainer
 from rkmix.progress import SILENT, Progress
 from rkmix.report.finetune import render_finetune
+from rkmix.runs.bases import BaseStore
 from rkmix.runs.export import open_export
 from rkmix.runs.folder import RunFolder
-from rkmix.runs.workshop import Workshop
+from rkmix.runs.workshop import Workshop, local_builders
 from rkmix.search.budget import Budget
+from rkmix.search.variant import Base, Variant
 from tests.support import fragile, tiny
 from tests.support.commands import rkmix_json
 from tests.support.standin.simulated import simulated_board
@@ -155,18 +157,30 @@ def tuned_variants(job):
     return [t.variant for t in RunFolder(job.run).trials() if t.variant.base.algorithm == "tuned"]
 
 
-def test_an_untrained_student_rounds_as_the_twin_does(job):
-    bases, samples = RunFolder(job.run).bases, job.workload.calibration
-    feeds = [job.workload.feed(sample) for sample in samples]
-    batch = make_batch(job.workload.inputs, [sample.arrays() for sample in samples], CPU)
-    assert any(variant.lifted for variant in tuned_variants(job))
-    for variant in tuned_variants(job):
-        rounding, tuning = bases.rounding(variant.base), bases.tuning(variant.base)
-        tuner = Tuner(rounding, (), feeds)
-        probe = tuner.twin.probe(rounding.variant_noise(variant.lifted, tuning))
-        expected = np.stack([probe.run(tuner.twin.checkpoint(feed))[0] for feed in feeds])
-        [found], _ = Student(rounding, variant.lifted, tuning, tuner.statistics, CPU)(batch)
-        assert np.isclose(found.detach(), expected, atol=1e-4).mean() > 0.95
+def test_a_student_rounds_as_the_simulator_does(tmp_path):
+    graph = tiny.Graph()
+    x = graph.input("input", (1, 3, tiny.SIZE, tiny.SIZE))
+    x = graph.op("HardSwish", graph.conv(x, 3, 8))
+    for activate in (
+        lambda x: graph.op("HardSwish", x),
+        lambda x: graph.op("Mul", x, graph.op("Sigmoid", x)),
+        lambda x: graph.op("LeakyRelu", x),
+        lambda x: graph.op("Relu", x),
+    ):
+        kernels = graph.random.normal(0, 0.5, (8, 1, 3, 3))
+        x = activate(graph.op("Conv", x, kernels, np.ones(8), group=8))
+    workload = tiny.workload(tiny.project(tmp_path, graph.model(graph.conv(x, 8, 8), opset=14)))
+    samples, base = workload.calibration, Base(algorithm="tuned")
+    batch = make_batch(workload.inputs, [sample.arrays() for sample in samples], CPU)
+    with local_builders(workload.config.search, tmp_path) as builders:
+        workshop = Workshop(workload, builders, BaseStore(tmp_path / "bases"), tmp_path)
+        units = workshop.prepare(base).units.liftable
+        tuner, tuning = workshop.tuner(base), workshop.bases.tuning(base)
+        for lifted in ((), units[-1:]):
+            build = workshop.build(Variant(base, lifted), tmp_path / str(len(lifted)), samples)
+            [found], _ = Student(tuner.rounding, lifted, tuning, tuner.statistics, CPU)(batch)
+            expected = np.stack([outputs[0] for outputs in build.simulated])
+            assert np.isclose(found.detach(), expected, rtol=2e-3, atol=1e-3).mean() > 0.95
 
 
 @pytest.fixture
@@ -211,7 +225,17 @@ def test_training_that_does_harm_goes_back_and_slows_down(new_trainer, monkeypat
     trainer, _ = new_trainer()
     trainer.train(Limits(seconds=1e6, steps=80))
     assert trainer.history.pace < 0.1
-    assert trainer.history.best.loss < trainer.history.first.loss
+    assert trainer.history.best.loss < 1.25 * trainer.history.first.loss
+
+
+@pytest.mark.parametrize(("enough", "kept"), [(5, 5), (6, 10)])
+def test_a_few_held_out_samples_do_not_choose_the_step(new_trainer, monkeypatch, enough, kept):
+    checks = (Check(loss, 0) for loss in (1.0, 0.5, 0.6))
+    monkeypatch.setattr(training, "_SAMPLES_TO_CHOOSE_A_STEP", enough)
+    monkeypatch.setattr(Trainer, "_check", lambda self: next(checks))
+    trainer, _ = new_trainer()
+    trainer.train(Limits(seconds=1e6, steps=10))
+    assert trainer.history.best_step == kept
 
 
 def test_training_stops_at_the_target_or_the_time_limit(new_trainer):

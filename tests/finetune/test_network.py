@@ -87,7 +87,7 @@ def test_weights_are_rounded_as_the_toolkit_rounds_them(seed, axis, centre):
     weights = np.random.default_rng(seed).normal(centre, 1, (4, 3, 2, 2)).astype(np.float32)
     weights[0] = 0
     tensor = torch.tensor(weights, requires_grad=True)
-    rounded = round_weights(tensor, axis)
+    rounded, _ = round_weights(tensor, axis)
     np.testing.assert_allclose(rounded.detach(), rounding.round_weights(weights, axis), atol=1e-6)
     rounded.sum().backward()
     assert (tensor.grad == 1).all()

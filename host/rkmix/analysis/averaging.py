@@ -58,6 +58,7 @@ def _averaged_sum(rows: Array, columns: Array) -> Array:
 
 
 def _root(rows: Array, columns: Array) -> Array:
+    level: Array
     if len(rows) <= _LEAVES_AT_ONCE:
         level = rows * columns
     else:

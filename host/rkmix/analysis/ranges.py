@@ -99,7 +99,8 @@ def choose_ranges(
 def before_activations(rounding: Rounding, ranges: Mapping[str, Range]) -> dict[str, Range]:
     """The ranges inside fused layers that reach these outputs, and no further.
 
-    The simulator ignores them, but a board may spread an activation's lookup table over them.
+    The simulator rounds to them after a depthwise convolution, and a board may spread any
+    activation's lookup table over them.
     """
     found = {}
     for tensor, (_, high) in ranges.items():

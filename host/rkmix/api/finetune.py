@@ -180,13 +180,7 @@ def finetune(
         notes = list(pick_notes(results, kept, budget if has_budget else _without_accuracy(budget)))
         if improved and not model.compiled_like(folder.table(origin.id)):
             notes.append("The toolkit compiled the tuned model to other layers than the variant.")
-        fp16 = results.baseline("fp16")
-        if not variant and fp16 and results.pick(budget).point.id == fp16.id:
-            plain = figures_of(fp16)
-            notes.append(
-                f"`rkmix export` would pick plain FP16, which has no rounding to train for. It "
-                f"scores {plain.score:.2f} at {plain.latency_ms:.2f} ms."
-            )
+        notes += [] if variant else _notes_on_fp16(results, budget)
         if samples.excluded:
             notes.append(
                 f"{samples.excluded} validation or test samples were left out of training."
@@ -246,6 +240,15 @@ def _pick(results: Results, budget: Budget) -> Trial:
     if pick.misses:
         pick = rounded.pick(_without_accuracy(budget))
     return rounded.trials[pick.point.id]
+
+
+def _notes_on_fp16(results: Results, budget: Budget) -> list[str]:
+    picked = figures_of(results.trials[results.pick(budget).point.id])
+    note = (
+        "`rkmix export` would pick plain FP16, which has no rounding to train for. It scores "
+        f"{picked.score:.2f} at {picked.latency_ms:.2f} ms."
+    )
+    return [note] * (picked.role == "fp16")
 
 
 def _identity(info: RunInfo, trial: Trial, data: TrainingData) -> dict[str, str]:

@@ -39,8 +39,8 @@ def round_activations(x: Tensor, scale: Tensor, zero: Tensor, grid: list[float])
     return rounded
 
 
-def round_weights(weights: Tensor, axis: int | None) -> Tensor:
-    """As `analysis.rounding.round_weights`. The toolkit takes the grid from the weights."""
+def round_weights(weights: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    """As `analysis.rounding.round_weights`, and their scales, which follow the weights."""
     with torch.no_grad():
         others = [other for other in range(weights.ndim) if other != axis]
         low = weights.amin(others, keepdim=True).clamp_(max=0)
@@ -48,4 +48,11 @@ def round_weights(weights: Tensor, axis: int | None) -> Tensor:
         scale = torch.where(span > 0, span / STEPS, 1)
         below = (low / scale).round_()
         error = (weights / scale).round_().clamp_(max=below + STEPS).mul_(scale).sub_(weights)
-    return weights + error
+    return weights + error, scale.flatten()
+
+
+def round_bias(bias: Tensor, scale: Tensor) -> Tensor:
+    """A bias joins the sum of products, so its `scale` is the input's times the weights'."""
+    with torch.no_grad():
+        error = (bias / scale).round_().mul_(scale).sub_(bias)
+    return bias + error

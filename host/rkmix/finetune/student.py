@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from rkmix.analysis.ranges import tied_tensors
 from rkmix.analysis.rounding import Rounding, Tuning
 from rkmix.analysis.statistics import ChannelStatistics
+from rkmix.finetune.depthwise import rounded_activation_inputs
 from rkmix.finetune.network import Batch, Network
-from rkmix.finetune.straight_through import STEPS, round_activations, round_weights
+from rkmix.finetune.straight_through import STEPS, round_activations, round_bias, round_weights
 from rkmix.graph.editor import attribute
 from rkmix.graph.fusion import CONVOLUTIONS
 from rkmix.toolkit.fused_model import Range
@@ -46,7 +47,7 @@ class _Convolution(nn.Module):
         seen: Mapping[str, ChannelStatistics],
     ) -> None:
         super().__init__()
-        self.names = list(node.input[1:])
+        self.source, *self.names = node.input
         groups, is_plain = attribute(node, "group", 1), node.op_type == "Conv"
         self.axis = int(not is_plain and groups == 1)
         others = [axis for axis in range(weights.ndim) if axis != self.axis]
@@ -141,6 +142,15 @@ class Student(nn.Module):
         self._is_free = bounds.new_tensor([edges.isdisjoint(group) for group in groups])[:, None]
         self.stretch = nn.Parameter(torch.zeros(len(groups), 2, device=device))
 
+        inner = rounded_activation_inputs(rounding, lifted, ranges)
+        self._inner = [each for each in inner if each.output in self._group_of]
+        self._inner_spans = bounds.new_tensor([each.span for each in self._inner]).view(-1, 2)
+        self._inner_follows = bounds.new_tensor([(0, x.follows) for x in self._inner]).view(-1, 2)
+        self._readings |= {(each.reader, each.tensor) for each in self._inner}
+        self._grid_of = self._group_of | {
+            each.tensor: index for index, each in enumerate(self._inner, len(groups))
+        }
+
     def forward(
         self, inputs: Batch, watched: Collection[str] = ()
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
@@ -153,7 +163,9 @@ class Student(nn.Module):
         for layer, in_int8 in zip(self.convolutions, self._in_int8, strict=True):
             weights, *bias = layer()
             if in_int8:
-                weights = round_weights(weights, layer.axis if self._per_channel else None)
+                weights, scale = round_weights(weights, layer.axis if self._per_channel else None)
+                if bias and layer.source in self._grid_of and len(scale) in (1, len(bias[0])):
+                    bias = [round_bias(bias[0], scale * grids[self._grid_of[layer.source]][0])]
             made.update(zip(layer.names, [weights, *bias], strict=False))
 
         def read(node: str, name: str, value: Tensor) -> Tensor:
@@ -162,7 +174,7 @@ class Student(nn.Module):
             if (node, name) not in self._readings:
                 return value
             if name not in made:
-                made[name] = round_activations(value, *learned[self._group_of[name]])
+                made[name] = round_activations(value, *learned[self._grid_of[name]])
             return made[name]
 
         return self._network.run(inputs, watched, read)
@@ -175,7 +187,9 @@ class Student(nn.Module):
             for name, value in zip(layer.names, layer(), strict=False)
         }
         ranges = [(low, high) for low, high in self._ranges().tolist()]
-        return Learned(constants, {name: ranges[i] for name, i in self._group_of.items()})
+        return Learned(constants, {name: ranges[i] for name, i in self._grid_of.items()})
 
     def _ranges(self) -> Tensor:
-        return self.bounds * (self.stretch * self._is_free).exp()
+        own = self.bounds * (self.stretch * self._is_free).exp()
+        outputs = own[[self._group_of[each.output] for each in self._inner]]
+        return torch.cat([own, self._inner_spans + self._inner_follows * outputs])

@@ -30,6 +30,8 @@ _WARM_UP_STEPS = 10
 # So a check this many times worse than the start returns to the best step, at a slower pace.
 _SETBACK, _SLOWDOWN = 1.25, 3
 _MIN_STEPS_BETWEEN_CHECKS = 50
+# On fewer held-out samples the best check is the luckiest, and the settled last step does better.
+_SAMPLES_TO_CHOOSE_A_STEP = 32
 _SECONDS_BETWEEN_SAVES = 20
 _SECONDS_BETWEEN_NOTES = 20
 
@@ -96,7 +98,7 @@ class Trainer:
             self.history, self._best = History(identity, first, first), self._snapshot()
 
     def train(self, limits: Limits) -> Stop:
-        """Leaves the student at its best check."""
+        """Leaves the student at the step that it keeps."""
         objective = self._start.objective
         checking = math.ceil(len(objective.data.held_out) / objective.batch_size)
         interval = max(_MIN_STEPS_BETWEEN_CHECKS, 4 * checking)
@@ -119,7 +121,7 @@ class Trainer:
                 self._progress.advance(done - shown)
                 shown = done
                 if steps % interval == 0 or done == 1000:
-                    check = self._take_stock()
+                    check = self._take_stock(is_last=done == 1000)
                     if seconds > noted + _SECONDS_BETWEEN_NOTES or done == 1000:
                         noted = seconds
                         self._progress.note(
@@ -163,9 +165,10 @@ class Trainer:
         objective = self._start.objective
         return objective.check(self._student, objective.data.held_out)
 
-    def _take_stock(self) -> Check:
-        check = self._check()
-        if check.loss < self.history.best.loss:
+    def _take_stock(self, is_last: bool) -> Check:
+        check, held_out = self._check(), self._start.objective.data.held_out
+        takes_last = is_last and len(held_out) < _SAMPLES_TO_CHOOSE_A_STEP
+        if check.loss < (math.inf if takes_last else self.history.best.loss):
             self.history = replace(self.history, best=check, best_step=self.history.steps)
             self._best = self._snapshot()
         elif not check.loss <= _SETBACK * self.history.first.loss:
