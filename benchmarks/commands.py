@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("configs", type=Path, nargs="+")
     parser.add_argument("--work", type=Path, help="keep the outputs in this new folder")
     arguments = parser.parse_args()
+    folders = {}
     with tempfile.TemporaryDirectory() as scratch:
         for number, config in enumerate(arguments.configs, 1):
             work = Path(arguments.work or scratch, str(number)).absolute()
@@ -79,10 +80,13 @@ def main() -> None:
                 done = run_rkmix(*words)
                 figures = f"{done.seconds:.1f} | {done.cpu_seconds:.1f}"
                 print(f"| {label} | {figures} | {done.largest_process_mib:.0f} |", flush=True)
+            folders[config] = work
+        # Last, since a command's peak memory is at least that of the process that started it.
+        for config, work in folders.items():
             for label, call in api_calls(work).items():
                 start = time.monotonic()
                 call()
-                print(f"| {label} | {time.monotonic() - start:.2f} | | |", flush=True)
+                print(f"{config}: {label} took {time.monotonic() - start:.2f} s")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import numpy as np
 from rkmix_agent.arrays import Array
 
 # numpy is fast on long rows, and only while they stay in the CPU's cache. So many trees grow side
-# by side, a few leaves at a time.
+# by side, a few leaves at a time; where there are fewer trees, each takes more leaves.
 _TREES_AT_ONCE, _LEAVES_AT_ONCE = 1 << 15, 8
 
 
@@ -58,17 +58,19 @@ def _averaged_sum(rows: Array, columns: Array) -> Array:
 
 
 def _root(rows: Array, columns: Array) -> Array:
-    level: Array
-    if len(rows) <= _LEAVES_AT_ONCE:
-        level = rows * columns
-    else:
-        step = max(_LEAVES_AT_ONCE, len(rows) // _LEAVES_AT_ONCE)
-        branches = (slice(start, start + step) for start in range(0, len(rows), step))
-        level = np.stack([_root(rows[branch], columns[branch]) for branch in branches])
+    trees, half = rows[0].size * columns.shape[-1], len(rows) // 2
+    if len(rows) * trees > _LEAVES_AT_ONCE * _TREES_AT_ONCE:
+        return _average(_root(rows[:half], columns[:half]), _root(rows[half:], columns[half:]))
+    level: Array = rows * columns
     while len(level) > 1:
-        even, odd = level[0::2], level[1::2]
-        level = even ^ odd  # (a & b) + ((a ^ b) >> 1) halves a sum that would overflow
-        level >>= 1
-        level += even & odd
+        level = _average(level[0::2], level[1::2])
     root: Array = level[0]
     return root
+
+
+def _average(a: Array, b: Array) -> Array:
+    """(a & b) + ((a ^ b) >> 1) halves a sum that would overflow."""
+    result: Array = a ^ b
+    result >>= 1
+    result += a & b
+    return result

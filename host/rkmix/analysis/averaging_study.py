@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from threadpoolctl import threadpool_limits
 
 from rkmix.analysis.averaging import averaged_product, exact_product
 from rkmix.analysis.integer_layers import IntegerLayer, IntegerModel, is_product
@@ -71,6 +72,12 @@ class AveragingStudy:
 def study_averaging(
     workload: Workload, scoring: Scoring, progress: Progress = SILENT
 ) -> AveragingStudy:
+    # Samples run side by side, so BLAS's own threads would only spin in each other's way.
+    with threadpool_limits(1, "blas"):
+        return _study(workload, scoring, progress)
+
+
+def _study(workload: Workload, scoring: Scoring, progress: Progress) -> AveragingStudy:
     progress.stage("Preparing the averaging study")
     model = _integer_model(workload)
     layers = _layer_errors(model, workload)
