@@ -177,7 +177,7 @@ def test_a_model_past_the_limit_is_refused_before_its_weights_are_read(tmp_path)
 def test_tensorflow_models_name_their_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     (tmp_path / "m.tflite").touch()
-    with pytest.raises(InputError, match=r"rkmix\[tensorflow\]"):
+    with pytest.raises(InputError, match=r"pip install .*\[tensorflow\]"):
         prepare(tmp_path, None, "m.tflite")
 
 
