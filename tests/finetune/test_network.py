@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rkmix.analysis import rounding
 from rkmix.errors import InputError
 from rkmix.finetune.network import Network
-from rkmix.finetune.straight_through import round_activations, round_weights
+from rkmix.finetune.straight_through import round_activations, round_bias, round_weights
 from rkmix.graph.editor import Graph
 from rkmix.toolkit.fused_model import Grid
 from tests.support import tiny
@@ -109,3 +109,8 @@ def test_activations_and_their_gradients_follow_the_plain_formula(seed, low, hig
     plain = (torch.where(inside, levels, levels.detach().clamp(0, 255)) - zero) * scale
     own, expected = (torch.autograd.grad(each, leaves, slope) for each in (found, plain))
     torch.testing.assert_close(own, expected)
+
+
+def test_a_bias_is_rounded_and_a_dead_channel_keeps_its_own():
+    rounded = round_bias(torch.tensor([0.7, 0.7]), torch.tensor([0.5, 1e-44]))
+    assert rounded.tolist() == pytest.approx([0.5, 0.7])

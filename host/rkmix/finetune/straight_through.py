@@ -54,5 +54,6 @@ def round_weights(weights: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
 def round_bias(bias: Tensor, scale: Tensor) -> Tensor:
     """A bias joins the sum of products, so its `scale` is the input's times the weights'."""
     with torch.no_grad():
+        scale = scale.clamp(min=1e-20)  # a dead channel's would overflow the division
         error = (bias / scale).round_().mul_(scale).sub_(bias)
     return bias + error
