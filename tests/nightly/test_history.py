@@ -92,6 +92,7 @@ def test_a_kill_in_mid_write_leaves_the_night_out(tmp_path):
     ("statement", "message"),
     [
         ("PRAGMA user_version = 2", "Upgrade rkmix"),
+        ("PRAGMA user_version = 0", "unknown version 0"),
         ("PRAGMA application_id = 0", "another program's"),
         (None, "restore a copy"),
     ],

@@ -82,9 +82,10 @@ class History:
                     db.execute(statement)
             elif owner != _APPLICATION_ID:
                 raise InputError(f"{path} is another program's database. Use another --history.")
-            else:
+            elif version != VERSION:
                 check_version(path, version, VERSION)
-                # A file that cannot be written shows now, and not after the night's work.
+                raise InputError(f"{path} has the unknown version {version}. Restore a copy of it.")
+            else:  # a file that cannot be written shows now, and not after the night's work
                 db.execute(f"PRAGMA user_version = {VERSION}")
 
     def baseline(self, case: str, setup: Setup) -> Baseline | None:
