@@ -15,7 +15,7 @@ from rkmix.bench import known_model
 from rkmix.bench.connect import open_bench
 from rkmix.core.files import Artifact, Blob, bench_path
 from rkmix.errors import ModelFailure
-from rkmix.inputs.workload import HostMetric, InputSpec, Sample
+from rkmix.inputs.workload import HostTally, InputSpec, Sample
 from rkmix.toolkit.builders import LocalBuilders
 from rkmix.toolkit.steps import (
     RECIPE_FILES,
@@ -113,7 +113,7 @@ def sample(folder, *arrays):
 
 def infer(bench, artifact, samples, mode=MODES[0]):
     outputs = []
-    metric = HostMetric(lambda _, arrays: outputs.append(arrays) or np.zeros(1), None)
+    metric = HostTally(lambda _, arrays: outputs.append(arrays) or np.zeros(1))
     bench.evaluate(artifact, samples, metric, mode)
     return outputs
 

@@ -10,13 +10,13 @@ from rkmix.bench import known_model
 from rkmix.bench.connect import open_bench
 from rkmix.core.files import Artifact, Blob
 from rkmix.errors import BenchError, ModelFailure
-from rkmix.inputs.workload import HostMetric
+from rkmix.inputs.workload import HostTally
 from rkmix_agent.deploy_mode import DeployMode
 from rkmix_agent.timing import Conditions, TimingPlan
 from tests.support.standin.board import StandInBoard, fake_rknn
 
 PLAN = TimingPlan(warmup=1, samples_per_round=2, min_rounds=2, max_rounds=2)
-FIRST_OUTPUT = HostMetric(lambda _, outputs: outputs[0], None)
+FIRST_OUTPUT = HostTally(lambda _, outputs: outputs[0])
 SUBMIT = "failed to submit!, op id: 1, op name: Conv:scale"
 
 

@@ -4,7 +4,7 @@ import pytest
 from rkmix.bench.connect import open_bench
 from rkmix.bench.known_model import GAIN
 from rkmix.core.files import Artifact, Blob
-from rkmix.inputs.workload import HostMetric, Sample
+from rkmix.inputs.workload import HostTally, Sample
 from rkmix_agent.batch import FixedBatch, pack_sample
 from rkmix_agent.deploy_mode import DeployMode
 from rkmix_agent.timing import TimingPlan
@@ -19,7 +19,7 @@ def test_a_board_runs_single_samples_four_at_a_time(board, tmp_path, monkeypatch
         Sample(str(index), Blob.store(pack_sample([each], FixedBatch(4, (), (0,))), tmp_path))
         for index, each in enumerate(pictures)
     ]
-    keep, mode = HostMetric(lambda name, outputs: outputs[0], None), DeployMode(transfer)
+    keep, mode = HostTally(lambda name, outputs: outputs[0]), DeployMode(transfer)
     with board.agent() as bench_file:
         monkeypatch.setenv("RKMIX_BENCH", str(bench_file))
         with open_bench(["standin"]) as bench:

@@ -10,11 +10,11 @@ from rkmix.bench import known_model
 from rkmix.bench.connect import open_bench
 from rkmix.core.files import Artifact, Blob
 from rkmix.errors import ModelFailure
-from rkmix.inputs.workload import HostMetric
+from rkmix.inputs.workload import HostTally
 from rkmix_agent.deploy_mode import DeployMode
 from tests.support.standin.board import StandInBoard, fake_rknn
 
-FIRST_OUTPUT = HostMetric(lambda _, outputs: outputs[0], None)
+FIRST_OUTPUT = HostTally(lambda _, outputs: outputs[0])
 
 
 def test_one_core_odd_models_and_a_failed_run(tmp_path):

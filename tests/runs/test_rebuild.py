@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 from rkmix.api.diff import diff
 from rkmix.api.export import export
+from rkmix.api.nightly import nightly
 from rkmix.api.rebuild import rebuild
 from rkmix.api.search import search
 from rkmix.cli.app import build_app
@@ -130,6 +131,18 @@ def test_renamed_layers_are_matched_and_another_graph_is_located(project):
     choices = carry_over(old, shorter)
     assert choices.lost == ("stem",)
     assert re.search("differ after .*the export has .* 'stem'.*has nothing", choices.difference)
+
+
+def test_a_rebuild_that_lost_a_lifted_layer_costs_the_night_only_that_case(project, tmp_path):
+    config = tiny.project(tmp_path, tiny.classifier_model(), samples=4)
+    (tmp_path / "suite.toml").write_text(
+        f'cases = [{{name = "lost", export = "{project}/export", config = "{config}", '
+        f'rebuild = true}}, {{name = "stored", export = "{project}/export"}}]'
+    )
+    night = nightly(tmp_path / "suite.toml", tmp_path / "out", emulated=True, record_baseline=True)
+    lost, stored = night.results
+    assert (night.exit_code, lost.outcome, stored.recorded) == (3, "bench failure", True)
+    assert re.search("no longer has it.*--start-from", lost.reason)
 
 
 def test_bad_input_is_refused(project, edited, tmp_path):

@@ -2,14 +2,14 @@
 
 import time
 
-from rkmix.inputs.workload import HostMetric
+from rkmix.inputs.workload import HostTally
 from rkmix.progress import Progress
 from rkmix_agent.deploy_mode import DeployMode
 from rkmix_agent.timing import TimingPlan
 
 MODE = DeployMode()
 PLAN = TimingPlan(warmup=1, samples_per_round=2, min_rounds=3, max_rounds=3)
-FIRST_VALUE = HostMetric(lambda name, outputs: outputs[0].flat[0], None)
+FIRST_VALUE = HostTally(lambda name, outputs: outputs[0].flat[0])
 
 
 def values(bench, model, samples, on_sample=None):

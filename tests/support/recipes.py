@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 from rkmix.bench import known_model
 from rkmix.core.files import Artifact, Blob
-from rkmix.inputs.workload import HostMetric
+from rkmix.inputs.workload import HostTally
 from rkmix.toolkit.steps import RECIPE_FILES, RKNN_FILE, BuildRecipe, Calibrate
 
-KNOWN_ERROR = HostMetric(
-    lambda _, outputs: abs(outputs[0] - known_model.known_output()).max(), None
-)
+KNOWN_ERROR = HostTally(lambda _, outputs: abs(outputs[0] - known_model.known_output()).max())
 
 
 def build_known(builders, folder):

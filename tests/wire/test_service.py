@@ -13,7 +13,7 @@ from rkmix.bench.client import BoardClient, board_status
 from rkmix.bench.connect import open_bench
 from rkmix.core.files import Artifact, Blob
 from rkmix.errors import BenchError, ModelFailure
-from rkmix.inputs.workload import HostMetric
+from rkmix.inputs.workload import HostTally
 from rkmix_agent.agent import Agent
 from rkmix_agent.cancellation import Cancellation
 from rkmix_agent.metrics.interface import MetricSpec
@@ -97,7 +97,7 @@ def test_a_fault_is_put_down_to_its_cause_and_the_board_goes_on(lab):
         with pytest.raises(BenchError, match="not an npz"):
             bench.time([model], replace(samples[0], inputs=model.rknn), MODE, PLAN)
         with pytest.raises(ZeroDivisionError):
-            bench.evaluate(model, samples, HostMetric(lambda *_: 1 / 0, None), MODE)
+            bench.evaluate(model, samples, HostTally(lambda *_: 1 / 0), MODE)
         assert values(bench, model, samples) == [0, 1]
     with pytest.raises(BenchError, match="cancelled"):
         values(bench, model, samples)

@@ -19,7 +19,7 @@ from rkmix.bench.registry import Board
 from rkmix.bench.uploads import Uploads, portions, sample_blobs
 from rkmix.core.files import Artifact, Blob
 from rkmix.errors import BenchError, InputError, ModelFailure
-from rkmix.inputs.workload import HostMetric, Sample
+from rkmix.inputs.workload import HostTally, Sample
 from rkmix_agent.arrays import Array
 from rkmix_agent.cancellation import Cancellation, Cancelled
 from rkmix_agent.deploy_mode import DeployMode
@@ -123,7 +123,7 @@ class BoardClient:
         self,
         artifact: Artifact,
         samples: Sequence[Sample],
-        metric: MetricSpec | HostMetric,
+        metric: MetricSpec | HostTally,
         mode: DeployMode,
         on_sample: Callable[[], None] | None = None,
         work: Cancellation | None = None,
@@ -151,7 +151,7 @@ class BoardClient:
             with closing(events):
                 for result in (result for event in events for result in event.samples):
                     arrays = list(map(codec.decode_array, result.arrays))
-                    if isinstance(metric, HostMetric):
+                    if isinstance(metric, HostTally):
                         arrays = [np.asarray(metric.tally(samples[len(tallies)].name, arrays))]
                     tallies.append(arrays[0])
                     if on_sample:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from rkmix.core.files import Artifact
-from rkmix.inputs.workload import HostMetric, Sample
+from rkmix.inputs.workload import HostTally, Sample
 from rkmix_agent.arrays import Array
 from rkmix_agent.deploy_mode import DeployMode
 from rkmix_agent.metrics.interface import MetricSpec
@@ -35,7 +37,7 @@ class Bench(Protocol):
         self,
         artifact: Artifact,
         samples: Sequence[Sample],
-        metric: MetricSpec | HostMetric,
+        metric: MetricSpec | HostTally,
         mode: DeployMode,
         on_sample: Callable[[], None] | None = None,
     ) -> list[Array]:
@@ -58,3 +60,16 @@ class Bench(Protocol):
 
     def cancel(self) -> None:
         """Makes the calls under way end promptly, with a `BenchError`."""
+
+
+def outputs_for(
+    bench: Bench, artifact: Artifact, sample: Sample, mode: DeployMode
+) -> Sequence[Array]:
+    found = []
+
+    def keep(name: str, outputs: Sequence[Array]) -> Array:
+        found.append(outputs)
+        return np.empty(0)
+
+    bench.evaluate(artifact, [sample], HostTally(keep), mode)
+    return found[0]

@@ -7,15 +7,14 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from rkmix.bench.interface import Bench
+from rkmix.bench.interface import Bench, outputs_for
 from rkmix.core.files import Artifact, Blob, write_atomically
 from rkmix.errors import BenchError, BuildError, ModelFailure
-from rkmix.inputs.workload import HostMetric, InputSpec, Sample
+from rkmix.inputs.workload import InputSpec, Sample
 from rkmix.toolkit.builders import LocalBuilders
 from rkmix.toolkit.steps import RKNN_FILE, BuildPlain, Quantization
 from rkmix_agent.arrays import Array, pack_arrays
 from rkmix_agent.deploy_mode import DeployMode
-from rkmix_agent.metrics.interface import Score
 from rkmix_agent.runtimes.diagnosis import RUNTIME_REMEDY
 from rkmix_agent.runtimes.interface import RuntimeInfo
 from rkmix_agent.runtimes.rknn_file import release
@@ -95,10 +94,8 @@ def runtime_is_older(runtime: RuntimeInfo) -> bool:
 def answers_rightly(bench: Bench, mode: DeployMode, as_integers: bool = False) -> bool:
     """Raises `ModelFailure` if the board gives no answer."""
     artifact = Artifact(known_rknn(bench.info.runtime.soc, as_integers))
-    metric = HostMetric(lambda _, outputs: np.array(_is_known(outputs[0])), lambda _: Score(0))
     with tempfile.TemporaryDirectory() as folder:
-        [right] = bench.evaluate(artifact, [known_sample(Path(folder))], metric, mode)
-    return bool(right)
+        return _is_known(outputs_for(bench, artifact, known_sample(Path(folder)), mode)[0])
 
 
 def check_bench(bench: Bench) -> None:

@@ -17,7 +17,7 @@ from rkmix.bench.registry import Board
 from rkmix.bench.scheduler import BenchJob, Place, assign, shards, slots_taken
 from rkmix.core.files import Artifact
 from rkmix.errors import BenchError, ModelFailure
-from rkmix.inputs.workload import HostMetric, Sample
+from rkmix.inputs.workload import HostTally, Sample
 from rkmix_agent.arrays import Array
 from rkmix_agent.cancellation import Cancellation, Cancelled
 from rkmix_agent.deploy_mode import DeployMode
@@ -50,7 +50,7 @@ class Pool:
         self,
         artifact: Artifact,
         samples: Sequence[Sample],
-        metric: MetricSpec | HostMetric,
+        metric: MetricSpec | HostTally,
         mode: DeployMode,
         on_sample: Callable[[], None] | None = None,
     ) -> list[Array]:

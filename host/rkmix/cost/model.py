@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rkmix.cost import terms
 from rkmix.cost.profile import CostProfile
 from rkmix.cost.terms import Amounts, Demand
@@ -78,8 +80,7 @@ def output_ms(shape: Shape, dtype: str, profile: CostProfile, mode: DeployMode) 
 
 
 def price_ms(demand: Demand, profile: CostProfile) -> float:
-    milliseconds: float = price(demand, profile.coefficients, profile.corrections)
-    return milliseconds
+    return float(price(demand, profile.coefficients, profile.corrections))
 
 
 def price(demand: Demand, prices: Mapping[str, Any], corrections: Mapping[str, Any]) -> Any:
@@ -90,8 +91,8 @@ def price(demand: Demand, prices: Mapping[str, Any], corrections: Mapping[str, A
 
     power = 1 + prices["overlap"]
     overlapped = sum(nanoseconds(unit) ** power for unit in demand.units) ** (1 / power)
-    gain = prices[demand.speedup] - 1
-    speedup = 1 + gain * (gain > 0) * (demand.cores - 1) / 2  # more cores are never slower
+    gain = np.maximum(prices[demand.speedup] - 1, 0)  # more cores are never slower
+    speedup = 1 + gain * (demand.cores - 1) / 2
     factor = math.prod(corrections.get(name, 1) ** share for name, share in demand.traits.items())
     return factor * (nanoseconds(demand.serial) + overlapped / speedup) / 1e6
 

@@ -8,19 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from rkmix.bench.interface import Bench
+from rkmix.bench.interface import Bench, outputs_for
 from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.files import Artifact
 from rkmix.errors import InputError
-from rkmix.evaluate.scoring import ScoredSet, Scoring
-from rkmix.inputs.workload import HostMetric
+from rkmix.evaluate.scoring import ScoredSet, Scoring, jackknife
+from rkmix.inputs.workload import HostTally
 from rkmix.quant.probing import outputs_loss
-from rkmix.search.drop import Drop, leave_one_out, paired_drop, sample_groups
+from rkmix.search.drop import Drop, paired_drop
 from rkmix.store.records import Accuracy
 from rkmix.store.samples import EXAMPLE_FILE, Example, SampleResults
 from rkmix_agent.arrays import Array
 from rkmix_agent.deploy_mode import DeployMode
-from rkmix_agent.metrics.interface import Score
 from rkmix_agent.runtimes.interface import AccuracySource
 
 _DEADLINE_CHECKS = 10
@@ -31,7 +30,7 @@ class Evaluator:
     def __init__(self, scoring: Scoring, data: ScoredSet, mode: DeployMode) -> None:
         self._scoring, self.mode, self.samples = scoring, mode, data.samples
         self._fp32_outputs, self._fp32_tallies = data.outputs, data.reference
-        self.reference = self._score(data.reference, range(len(self.samples)))
+        self.reference = scoring.summarise(self.samples, data.reference)
         if self.reference.points <= 0:
             raise InputError(
                 f"The FP32 model scores {self.reference.points:g} by {scoring.name}, so no variant "
@@ -53,19 +52,18 @@ class Evaluator:
         losses = np.full(len(samples), np.nan)
         compared = {samples[index].name: index for index in sorted(self._fp32_outputs)}
 
-        def keep_example(name: str, outputs: Sequence[Array]) -> Array:
+        def keep_example(outputs: Sequence[Array]) -> None:
             if keep:
                 Example(samples[0].arrays(), outputs).save(keep.with_name(EXAMPLE_FILE))
-            return np.zeros(0)
 
         def compare(name: str, outputs: Sequence[Array]) -> Array:
             index = compared[name]
             if index == 0 and not artifact.tail:
-                keep_example(name, outputs)
+                keep_example(outputs)
             losses[index] = outputs_loss(scoring.source.views, outputs, self._fp32_outputs[index])
             return scoring.tally(samples[index], outputs)
 
-        on_host = HostMetric(compare, lambda tallies: Score(0.0))
+        on_host = HostTally(compare)
         others = [index for index in range(len(samples)) if index not in self._fp32_outputs]
         tallies: dict[int, Array] = {}
         size = math.ceil(len(samples) / (_DEADLINE_CHECKS if deadline.is_set else 1))
@@ -78,8 +76,7 @@ class Evaluator:
                 tallies.update(zip(part, found, strict=True))
         # An example has the NPU's own outputs. Before a tail, a batch's rows cannot be told apart.
         if keep and artifact.tail and scoring.source.batch.size == 1:
-            keeping = replace(on_host, tally=keep_example)
-            bench.evaluate(replace(artifact, tail=None), samples[:1], keeping, self.mode)
+            keep_example(outputs_for(bench, replace(artifact, tail=None), samples[0], self.mode))
         results = SampleResults([tallies[index] for index in range(len(samples))], losses)
         if keep:
             results.save(keep)
@@ -105,10 +102,11 @@ class Evaluator:
         return self._sample_scores(self._fp32_tallies)
 
     def _sample_scores(self, tallies: Sequence[Array]) -> Array:
-        return np.array([self._score(tallies, [index]).points for index in range(len(tallies))])
+        pairs = zip(self.samples, tallies, strict=True)
+        return np.array([self._scoring.summarise([x], [tally]).points for x, tally in pairs])
 
     def accuracy(self, tallies: Sequence[Array], source: AccuracySource) -> Accuracy:
-        score = self._score(tallies, range(len(tallies)))
+        score = self._scoring.summarise(self.samples, tallies)
         class_drops = {
             name: points - score.per_class.get(name, 0.0)
             for name, points in self.reference.per_class.items()
@@ -122,11 +120,4 @@ class Evaluator:
         return paired_drop(self._jackknife(tallies), self._jackknife(others), len(tallies))
 
     def _jackknife(self, tallies: Sequence[Array]) -> list[float]:
-        groups = sample_groups(len(tallies))
-        return leave_one_out(groups, lambda indices: self._score(tallies, indices).points)
-
-    def _score(self, tallies: Sequence[Array], indices: Sequence[int]) -> Score:
-        """Outputs that overflowed earn nothing."""
-        samples = [self.samples[index] for index in indices]
-        score = self._scoring.summarise(samples, [tallies[index] for index in indices])
-        return score if math.isfinite(score.points) else Score(0.0)
+        return jackknife(self._scoring, self.samples, tallies)

@@ -17,9 +17,9 @@ from rkmix.evaluate.corrections import (
     shifted_truth,
     usual_corrections,
 )
-from rkmix.evaluate.scoring import Scoring
+from rkmix.evaluate.scoring import Scoring, jackknife
 from rkmix.inputs.workload import Sample, Workload
-from rkmix.search.drop import leave_one_out, paired_drop, sample_groups
+from rkmix.search.drop import paired_drop
 from rkmix_agent.arrays import Array, pack_arrays, read_arrays
 from rkmix_agent.metrics.interface import MetricSpec
 
@@ -77,8 +77,9 @@ class ReferenceProbe:
         [best] = left
         if scores[best] < self._least_skilled_score():  # scrambling helps a score below chance too
             return None
-        jackknives = self._jackknife(best, samples), self._jackknife(AS_GIVEN, samples)
-        is_sure = paired_drop(*jackknives, len(samples)).low > 0
+        tallies = (self._known(each, samples) for each in (best, AS_GIVEN))
+        better, plain = (jackknife(self.scoring, samples, each) for each in tallies)
+        is_sure = paired_drop(better, plain, len(samples)).low > 0
         return Improvement(best, scores[best], given, len(samples)) if is_sure else None
 
     def score(self, correction: Correction, samples: Sequence[Sample]) -> float:
@@ -87,7 +88,7 @@ class ReferenceProbe:
             tallies = parallel_map(partial(self._tally, correction), new)
             for sample, tally in zip(new, tallies, strict=True):
                 self._tallies[correction, sample.name] = tally
-            return self._summarise(correction, samples)
+            return self.scoring.summarise(samples, self._known(correction, samples)).points
         except InputError:
             if correction == AS_GIVEN:
                 raise
@@ -101,15 +102,8 @@ class ReferenceProbe:
         chance: float = spec.options["k"] / outputs[spec.options["output"]].size
         return 100 * (chance + LEAST_SKILL * (1 - chance))
 
-    def _summarise(self, correction: Correction, samples: Sequence[Sample]) -> float:
-        tallies = [self._tallies[correction, each.name] for each in samples]
-        return self.scoring.summarise(samples, tallies).points
-
-    def _jackknife(self, correction: Correction, samples: Sequence[Sample]) -> list[float]:
-        return leave_one_out(
-            sample_groups(len(samples)),
-            lambda indices: self._summarise(correction, [samples[index] for index in indices]),
-        )
+    def _known(self, correction: Correction, samples: Sequence[Sample]) -> list[Array]:
+        return [self._tallies[correction, each.name] for each in samples]
 
     def _tally(self, correction: Correction, sample: Sample) -> Array:
         if correction == AS_GIVEN:

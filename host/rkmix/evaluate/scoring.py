@@ -1,5 +1,6 @@
 """One interface to every kind of metric, and the FP32 model's tallies by it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from rkmix.core.parallel import parallel_map
 from rkmix.inputs.workload import HostMetric, Sample, Workload
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.source import SourceModel, spread_groups
+from rkmix.search.drop import Group, leave_one_out, sample_groups
 from rkmix_agent.arrays import Array, pack_arrays, read_arrays
 from rkmix_agent.metrics import create_metric
 from rkmix_agent.metrics.agreement import Agreement
@@ -52,8 +54,13 @@ class Scoring(ABC):
     @abstractmethod
     def tally(self, sample: Sample, outputs: Sequence[Array]) -> Array: ...
 
+    def summarise(self, samples: Sequence[Sample], tallies: Sequence[Array]) -> Score:
+        """Outputs that overflowed earn nothing, so every score can be compared and stored."""
+        score = self._summarise(samples, tallies)
+        return score if math.isfinite(score.points) else Score(0.0)
+
     @abstractmethod
-    def summarise(self, samples: Sequence[Sample], tallies: Sequence[Array]) -> Score: ...
+    def _summarise(self, samples: Sequence[Sample], tallies: Sequence[Array]) -> Score: ...
 
     def lacks_truth(self, sample: Sample) -> bool:
         """Whether `prepare` has to give it the FP32 model's outputs as its truth."""
@@ -87,6 +94,20 @@ class Scoring(ABC):
         return sample
 
 
+def jackknife(
+    scoring: Scoring,
+    samples: Sequence[Sample],
+    tallies: Sequence[Array],
+    groups: Sequence[Group] = (),
+) -> list[float]:
+    """What `paired_drop` takes. `groups` hold places in `samples`."""
+
+    def score(kept: Sequence[int]) -> float:
+        return scoring.summarise([samples[i] for i in kept], [tallies[i] for i in kept]).points
+
+    return leave_one_out(groups or sample_groups(len(samples)), score)
+
+
 class _BuiltIn(Scoring):
     scores_one_sample = True
 
@@ -98,7 +119,7 @@ class _BuiltIn(Scoring):
         assert sample.truth is not None
         return self._metric.tally(outputs, read_arrays(sample.truth.path))
 
-    def summarise(self, samples: Sequence[Sample], tallies: Sequence[Array]) -> Score:
+    def _summarise(self, samples: Sequence[Sample], tallies: Sequence[Array]) -> Score:
         return self._metric.summarise(tallies)
 
     def lacks_truth(self, sample: Sample) -> bool:
@@ -123,6 +144,6 @@ class _OnHost(Scoring):
     def tally(self, sample: Sample, outputs: Sequence[Array]) -> Array:
         return self.metric.tally(sample.name, outputs)
 
-    def summarise(self, samples: Sequence[Sample], tallies: Sequence[Array]) -> Score:
+    def _summarise(self, samples: Sequence[Sample], tallies: Sequence[Array]) -> Score:
         names = (sample.name for sample in samples)
         return self.metric.summarise(dict(zip(names, tallies, strict=True)))

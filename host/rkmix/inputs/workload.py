@@ -56,10 +56,16 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class HostMetric:
-    """A user's own metric. It runs on the host, on outputs that the agent streams back."""
+class HostTally:
+    """Makes a sample's tally on the host, from outputs that the agent streams back."""
 
     tally: Callable[[str, Sequence[Array]], Array]  # sample name, outputs
+
+
+@dataclass(frozen=True)
+class HostMetric(HostTally):
+    """A user's own metric or decoder."""
+
     summarise: Callable[[Mapping[str, Array]], Score]  # tallies by sample name; any subset
     group_size: int = 1  # how many neighbours are scored together
     scores_one_sample: bool = False  # whether one sample's score means anything

@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from rkmix.bench.connect import open_bench
 from rkmix.core.outputs import Outputs
 from rkmix.core.toml_files import validate
 from rkmix.core.variant import Base
-from rkmix.errors import BuildError, InputError, ModelFailure
+from rkmix.errors import BuildError, InputError
 from rkmix.evaluate.evaluation import Evaluator
 from rkmix.evaluate.sanity import load_checked
 from rkmix.evaluate.scoring import Scoring
@@ -28,23 +28,22 @@ from rkmix.store.export import (
     write_export,
 )
 from rkmix.store.records import Trial
-from rkmix.store.results import Figures, Results, check_budget
+from rkmix.store.results import Figures, Results
 from rkmix.store.samples import SAMPLES_FILE
 from rkmix.toolkit.bases import BaseStore
 from rkmix.toolkit.builders import local_builders
 from rkmix.toolkit.quantizer import Quantizer
 from rkmix.workflows.rebuilding import build_again, check_rebuildable
-from rkmix.workflows.search.finalists import SUSTAIN_SECONDS
+from rkmix.workflows.search.finalists import final_timings, sustained_run
 from rkmix.workflows.search.run import (
+    begin_run,
     bench_fingerprint,
     check_one_core,
     cost_profile,
-    describe_run,
     options_of,
     run_fingerprint,
 )
 from rkmix.workflows.search.trials import compiled_trial, measure_trial
-from rkmix_agent.timing import TimingPlan
 
 SEARCH_CONFIG = "search.toml"
 _FAILURE_LOG = "toolkit-failure.log"
@@ -112,7 +111,7 @@ def _rebuild(
     stack: ExitStack,
     progress: Progress,
 ) -> RebuildResult:
-    reading, scoring_fp32, calibrating, measuring = Step.series(progress, 4)
+    reading, fp32, calibrating, measuring = Step.series(progress, 4)
     before, target, mode = old.manifest, config.model.target, config.deploy.mode
     costs = cost_profile(profile, target)
     builders = stack.enter_context(local_builders(config.search, scratch))
@@ -127,13 +126,9 @@ def _rebuild(
     quantizer = Quantizer(scoring.source, bases, builders, scratch, config.search, calibrating)
     base = before.variant.base
     quantizer.start_calibrating(Base() if base.rewrites else base)  # rewrites start from that one
-    scoring_fp32.stage("Running the FP32 model", len(workload.validation))
-    data = scoring.prepare(workload.validation, progress, keeps_outputs=True)
-    evaluator = Evaluator(scoring, data, mode)
     options = options_of(boards, profile, budget)
-    info = describe_run(workload, scoring.name, bench, evaluator, fingerprint, budget, options)
+    evaluator, info = begin_run(workload, scoring, bench, fingerprint, budget, options, fp32)
     info = replace(info, model_files=hash_model_files(config.model))
-    check_budget(budget, info, bench.info.measures_energy)
 
     calibrating.stage("Calibrating")
     choices, build = build_again(old, quantizer, builders, scratch / "build")
@@ -143,12 +138,9 @@ def _rebuild(
     trial = compiled_trial(blank, build, costs, mode)
     trial = measure_trial(trial, build, bench, evaluator, progress.advance, keep=keep)
     if info.latency_source == "measured":  # as closely as a search's finalists
-        [timing] = bench.time([build.artifact], evaluator.samples[0], mode, TimingPlan())
-        trial = replace(trial, final_timing=timing)
-        if info.npu_cores:
-            with suppress(ModelFailure):  # a context for each core may not fit in memory
-                sustained = bench.sustain(build.artifact, mode, SUSTAIN_SECONDS)
-                trial = replace(trial, sustained=sustained)
+        [timing] = final_timings(bench, evaluator, [build.artifact])
+        sustained = sustained_run(bench, evaluator, build.artifact) if info.npu_cores else None
+        trial = replace(trial, final_timing=timing, sustained=sustained)
     if workload.test:
         tester = Evaluator(scoring, scoring.prepare(workload.test), mode)
         trial = replace(trial, test=tester.evaluate(bench, build.artifact))

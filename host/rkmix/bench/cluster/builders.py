@@ -14,7 +14,7 @@ from rkmix.bench.interface import Bench
 from rkmix.bench.uploads import sample_blobs
 from rkmix.core.files import Artifact, Blob
 from rkmix.errors import BenchError, BuildError, ToolkitError
-from rkmix.inputs.workload import HostMetric, Sample
+from rkmix.inputs.workload import HostTally, Sample
 from rkmix.toolkit.builders import JobOutput
 from rkmix.toolkit.steps import LOG_FILE, Job
 from rkmix_agent.arrays import Array
@@ -75,7 +75,7 @@ class _ClusterBench:
         self,
         artifact: Artifact,
         samples: Sequence[Sample],
-        metric: MetricSpec | HostMetric,
+        metric: MetricSpec | HostTally,
         mode: DeployMode,
         on_sample: Callable[[], None] | None = None,
     ) -> list[Array]:
@@ -86,7 +86,7 @@ class _ClusterBench:
             part = list(samples[start : start + step])
             results = self._simulate(artifact, part, spec, mode, work)
             for sample, arrays in zip(part, results, strict=True):
-                if isinstance(metric, HostMetric):
+                if isinstance(metric, HostTally):
                     arrays = [np.asarray(metric.tally(sample.name, arrays))]
                 tallies.append(arrays[0])
                 if on_sample:

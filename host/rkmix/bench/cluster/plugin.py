@@ -19,13 +19,13 @@ from rkmix.bench.connect import open_bench
 from rkmix.bench.interface import Bench
 from rkmix.core.files import Artifact, Blob
 from rkmix.errors import BuildError, ToolkitError
-from rkmix.inputs.workload import HostMetric, Sample
+from rkmix.inputs.workload import HostTally, Sample
 from rkmix.toolkit.builders import new_builder, run_job
 from rkmix.toolkit.steps import Job
 from rkmix_agent.arrays import Array
 from rkmix_agent.blobs import BlobMissing, BlobStore
 from rkmix_agent.deploy_mode import DeployMode
-from rkmix_agent.metrics.interface import MetricSpec, Score
+from rkmix_agent.metrics.interface import MetricSpec
 from rkmix_agent.worker import Worker
 
 PLUGIN = "rkmix"
@@ -104,7 +104,7 @@ class RkmixPlugin(WorkerPlugin):  # type: ignore[misc]
             results.append(outputs)
             return np.empty(0)
 
-        self._bench.evaluate(artifact, samples, HostMetric(keep, lambda _: Score(0)), mode)
+        self._bench.evaluate(artifact, samples, HostTally(keep), mode)
         return results
 
     def _here(self, blob: Blob) -> Blob:

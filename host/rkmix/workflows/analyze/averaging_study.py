@@ -1,8 +1,10 @@
 """What averaging accumulation would cost a model in accuracy. It changes no build."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
@@ -10,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from rkmix.core.parallel import parallel_map
 from rkmix.errors import InputError
-from rkmix.evaluate.scoring import Scoring
+from rkmix.evaluate.scoring import Scoring, jackknife
 from rkmix.graph.editor import Graph
 from rkmix.inputs.workload import Sample, Workload
 from rkmix.progress import SILENT, Progress
@@ -20,7 +22,7 @@ from rkmix.quant.integer_layers import IntegerLayer, IntegerModel, is_product
 from rkmix.quant.ranges import least_error_range
 from rkmix.quant.source import spread_groups, spread_sample
 from rkmix.quant.statistics import collect_statistics
-from rkmix.search.drop import Drop, Group, leave_one_out, paired_drop, sample_groups
+from rkmix.search.drop import Drop, Group, paired_drop, sample_groups
 from rkmix_agent.arrays import Array
 
 # Relative RMSE in percent, by K, as the method's authors report it.
@@ -81,15 +83,9 @@ def study_averaging(
     groups = _affordable_groups(model, len(workload.validation), scoring.group_size)
     indices = [index for group in groups for index in group]
     data = scoring.prepare([workload.validation[index] for index in indices])
-    samples = dict(zip(indices, data.samples, strict=True))
-
-    def scores(tallies: Sequence[Array]) -> list[float]:
-        by_index = dict(zip(indices, tallies, strict=True))
-
-        def score(kept: Sequence[int]) -> float:
-            return scoring.summarise([samples[i] for i in kept], [by_index[i] for i in kept]).points
-
-        return leave_one_out(groups, score)
+    places = itertools.count()
+    regrouped = [tuple(next(places) for _ in group) for group in groups]
+    scores = partial(jackknife, scoring, data.samples, groups=regrouped)
 
     def tally(sample: Sample) -> list[Array]:
         feed = workload.feed(sample)

@@ -12,7 +12,7 @@ from rkmix.errors import InputError
 from rkmix.evaluate.evaluation import Evaluator
 from rkmix.evaluate.scoring import Scoring
 from rkmix.graph.units import UnitGraph
-from rkmix.inputs.workload import HostMetric, Sample, Workload
+from rkmix.inputs.workload import HostTally, Sample, Workload
 from rkmix.quant.degradation import cosine_loss, energies
 from rkmix.quant.effects import effect_samples, layer_effects
 from rkmix.quant.layer_errors import LayerErrors, measure_layers
@@ -27,7 +27,6 @@ from rkmix.workflows.analyze.causes import harmful_layers, range_causes
 from rkmix.workflows.analyze.findings import Cause, Distribution, LayerLoss, SampleLoss
 from rkmix.workflows.search.planning import CHECK_SAMPLES, Planner
 from rkmix_agent.arrays import Array
-from rkmix_agent.metrics.interface import Score
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def inspect_samples(
             if scoring.scores_one_sample
         )
         loss = outputs_loss(views, outputs, truth)
-        losses[name] = SampleLoss(name, cosine_loss(sums), loss, *map(_finite, scores))
+        losses[name] = SampleLoss(name, cosine_loss(sums), loss, *scores)
         return found
 
     try:
@@ -91,7 +90,7 @@ def inspect_samples(
             f"set, give --samples {len(workload.validation)}."
         )
         raise InputError(f"{error} {remedy}") from None
-    tallies = bench.evaluate(artifact, data.samples, HostMetric(tally, lambda _: Score(0)), mode)
+    tallies = bench.evaluate(artifact, data.samples, HostTally(tally), mode)
     accuracy = evaluator.accuracy(tallies, bench.info.runtime.accuracy_source)
     worst_first = sorted(losses.values(), key=lambda sample: (-sample.output_loss, sample.name))
     return SampleFindings(evaluator.reference.points, accuracy, tuple(worst_first))
@@ -158,7 +157,3 @@ def _layer_losses(
         for unit in graph.units
         if unit.quantized or unit.name in effects
     )
-
-
-def _finite(score: float) -> float | None:
-    return score if np.isfinite(score) else None

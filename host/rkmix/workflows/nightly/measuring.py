@@ -37,7 +37,7 @@ def take_reading(
     first, last = timer.timings[0], timer.timings[-1]
     reading = Reading(
         metric=subject.scoring.name,
-        score=score.points if np.isfinite(score.points) else 0.0,
+        score=score.points,
         data=subject.data,
         reference=subject.reference,
         latency=times.build,
@@ -46,7 +46,7 @@ def take_reading(
         disturbed=timer.disturbed,
         versions={**first.versions, **subject.versions},
         conditions=last.after,
-        per_class={name: x for name, x in score.per_class.items() if np.isfinite(x)},
+        per_class=score.per_class,
         layers=_layers(first, subject, bench.info.runtime.soc),
         control=times.control,
         fp32_score=subject.score(subject.fp32).points if subject.fp32 else None,

@@ -6,19 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from pydantic_core import to_json
 
 from rkmix.bench.known_model import toolkit_version
 from rkmix.core.files import Artifact, Blob
-from rkmix.errors import InputError
+from rkmix.errors import InputError, ToolkitError
 from rkmix.evaluate.sanity import load_checked
-from rkmix.evaluate.scoring import Scoring
+from rkmix.evaluate.scoring import Scoring, jackknife
 from rkmix.inputs.config import Config, load_config
 from rkmix.inputs.load import load_workload
 from rkmix.inputs.workload import HostMetric, Sample, Workload
 from rkmix.progress import Progress
-from rkmix.search.drop import Drop, leave_one_out, paired_drop, sample_groups
+from rkmix.search.drop import Drop, paired_drop
 from rkmix.store.export import Export, open_export
 from rkmix.toolkit.bases import BaseStore
 from rkmix.toolkit.builders import local_builders
@@ -65,14 +64,8 @@ class Subject:
         return self.scoring.summarise(self.samples, tallies)
 
     def drop(self, tallies: Sequence[Array]) -> Drop:
-        return paired_drop(self._jackknife(self.fp32), self._jackknife(tallies), len(tallies))
-
-    def _jackknife(self, tallies: Sequence[Array]) -> list[float]:
-        def score(indices: Sequence[int]) -> float:
-            samples, part = [self.samples[i] for i in indices], [tallies[i] for i in indices]
-            return float(np.nan_to_num(self.scoring.summarise(samples, part).points))
-
-        return leave_one_out(sample_groups(len(tallies)), score)
+        fp32, built = (jackknife(self.scoring, self.samples, each) for each in (self.fp32, tallies))
+        return paired_drop(fp32, built, len(tallies))
 
 
 def open_source(case: Case, suite: Path) -> Source:
@@ -134,7 +127,10 @@ def prepare(source: Source, scratch: Path, progress: Progress, is_baseline: bool
         settings, bases = source.config.search, BaseStore(scratch / "bases")
         with local_builders(settings, scratch) as builders:
             quantizer = Quantizer(scoring.source, bases, builders, scratch, settings)
-            _, build = build_again(source.export, quantizer, builders, scratch / "build")
+            try:
+                _, build = build_again(source.export, quantizer, builders, scratch / "build")
+            except InputError as error:  # today's model is at fault, and the other cases go on
+                raise ToolkitError(f"The rebuild failed. {error}") from error
         artifact = build.artifact
         # Two builds of one variant differ in their bytes, so a rebuild is named by its inputs.
         hashes["variant"] = source.export.manifest.variant.id

@@ -11,16 +11,17 @@ from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.files import Artifact
 from rkmix.core.parallel import parallel_map
 from rkmix.errors import BenchError, ModelFailure
+from rkmix.evaluate.evaluation import Evaluator
 from rkmix.progress import Progress
 from rkmix.search.budget import Budget
 from rkmix.store.records import RunInfo, Trial
 from rkmix.store.results import Results
 from rkmix.workflows.search.trials import TrialRunner
-from rkmix_agent.timing import TimingPlan
+from rkmix_agent.timing import Sustained, Timing, TimingPlan
 
 # All of them are loaded on the board at once, and then simulated.
 _MAX_FINALISTS = 6
-SUSTAIN_SECONDS = 3
+_SUSTAIN_SECONDS = 3
 
 
 def choose_finalists(results: Results, budget: Budget) -> list[Trial]:
@@ -53,15 +54,13 @@ def confirm(
     def time_together(trials: Sequence[Trial]) -> None:
         """In interleaved rounds on one board, so that drift falls on all alike."""
         progress.stage("Timing the finalists together")
-        how = evaluator.samples[0], evaluator.mode, TimingPlan()
-        timings = runner.bench.time(list(map(artifact, trials)), *how)
+        timings = final_timings(runner.bench, evaluator, list(map(artifact, trials)))
         for trial, timing in zip(trials, timings, strict=True):
             runner.record(replace(runner.trials[trial.id], final_timing=timing))
 
     def sustain(trial: Trial) -> None:
         progress.stage("Measuring throughput with every core busy")
-        with suppress(ModelFailure):  # a context for each core may not fit in memory
-            run = runner.bench.sustain(artifact(trial), evaluator.mode, SUSTAIN_SECONDS)
+        if run := sustained_run(runner.bench, evaluator, artifact(trial)):
             runner.record(replace(runner.trials[trial.id], sustained=run))
 
     def simulate(simulator: Bench, trial: Trial) -> None:
@@ -95,6 +94,17 @@ def confirm(
         progress.stage("Comparing the board with the simulator")
         with open_simulator() as simulator:
             list(parallel_map(partial(simulate, simulator), waiting))
+
+
+def final_timings(bench: Bench, evaluator: Evaluator, builds: Sequence[Artifact]) -> list[Timing]:
+    return bench.time(builds, evaluator.samples[0], evaluator.mode, TimingPlan())
+
+
+def sustained_run(bench: Bench, evaluator: Evaluator, build: Artifact) -> Sustained | None:
+    try:
+        return bench.sustain(build, evaluator.mode, _SUSTAIN_SECONDS)
+    except ModelFailure:  # a context for each core may not fit in memory
+        return None
 
 
 def incomparable(results: Results, leader: str) -> list[Trial]:

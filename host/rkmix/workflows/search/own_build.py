@@ -5,23 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
+from rkmix.bench.interface import outputs_for
 from rkmix.core.files import Artifact, Blob
 from rkmix.core.text import read_text
 from rkmix.core.toml_files import suggest
 from rkmix.core.variant import Base, Variant
 from rkmix.errors import BuildError, InputError, ModelFailure
 from rkmix.graph.fused_model import FusedModel
-from rkmix.inputs.workload import HostMetric
 from rkmix.store.records import OwnBuild, Trial
 from rkmix.store.samples import SAMPLES_FILE, SampleResults
 from rkmix.toolkit.builders import Builders
 from rkmix.toolkit.steps import RECIPE_FILES, RKNN_FILE, BuildRecipe
 from rkmix.workflows.search.trials import TrialRunner
-from rkmix_agent.arrays import Array
-from rkmix_agent.metrics.interface import Score
 from rkmix_agent.runtimes.interface import ModelError
 from rkmix_agent.runtimes.rknn_file import read_rknn_file
 from rkmix_agent.timing import TimingPlan
@@ -95,15 +92,8 @@ def measure_own_build(
 
 def _check_outputs(builds: Sequence[Artifact], runner: TrialRunner) -> None:
     """Hand-made builds often end earlier than the model, and the metric would misread them."""
-    shapes: list[list[list[int]]] = []
-
-    def record(name: str, outputs: Sequence[Array]) -> Array:
-        shapes.append([list(output.shape) for output in outputs])
-        return np.zeros(())
-
-    evaluator, metric = runner.evaluator, HostMetric(record, lambda tallies: Score(0.0))
-    for build in builds:
-        runner.bench.evaluate(build, evaluator.samples[:1], metric, evaluator.mode)
+    how = runner.evaluator.samples[0], runner.evaluator.mode
+    shapes = [[list(x.shape) for x in outputs_for(runner.bench, build, *how)] for build in builds]
     if shapes[0] != shapes[-1]:
         raise InputError(
             f"its outputs are {shapes[0]}, and the model's are {shapes[-1]}. Make them alike with "

@@ -86,7 +86,7 @@ def run_search(
     start_from: Export | None = None,
 ) -> SearchResult:
     start = time.monotonic()
-    reading, scoring_fp32, calibrating, tuning, measuring, confirming = Step.series(progress, 6)
+    reading, fp32, calibrating, tuning, measuring, confirming = Step.series(progress, 6)
     target = config.model.target
     check_one_core(config, budget)
     costs = cost_profile(profile or _begun_with(run, target), target)
@@ -126,15 +126,11 @@ def run_search(
             scoring.source, run.bases, builders, scratch, config.search, tuning, deadline
         )
         quantizer.start_calibrating(Base())
-        scoring_fp32.stage("Running the FP32 model", len(workload.validation))
-        data = scoring.prepare(workload.validation, progress, keeps_outputs=True)
-        evaluator = Evaluator(scoring, data, config.deploy.mode)
         command = options_of(boards, profile, budget)
         command += ("--start-from", str(start_from.folder)) if start_from else ()
-        info = describe_run(workload, scoring.name, bench, evaluator, fingerprint, budget, command)
+        evaluator, info = begin_run(workload, scoring, bench, fingerprint, budget, command, fp32)
         # Notes come from planning, so those of a plan that failed go when it is tried again.
         info = replace(info, notes=run.info().notes if run.has_plan else workload.notes)
-        check_budget(budget, info, bench.info.measures_energy)
         info = replace(info, model_files=model_files, finished=False)
         if own_file and run.exists:
             info = replace(info, own_build=run.info().own_build)
@@ -275,20 +271,24 @@ def bench_fingerprint(bench: Bench, target: str) -> dict[str, str]:
     }
 
 
-def describe_run(
+def begin_run(
     workload: Workload,
-    metric: str,
+    scoring: Scoring,
     bench: Bench,
-    evaluator: Evaluator,
     fingerprint: dict[str, str],
     budget: Budget,
     command: tuple[str, ...],
-) -> RunInfo:
+    progress: Progress,
+) -> tuple[Evaluator, RunInfo]:
+    """Scores the FP32 model, and refuses a budget that this run could not judge."""
     config, runtime = workload.config, bench.info.runtime
-    return RunInfo(
+    progress.stage("Running the FP32 model", len(workload.validation))
+    data = scoring.prepare(workload.validation, progress, keeps_outputs=True)
+    evaluator = Evaluator(scoring, data, config.deploy.mode)
+    info = RunInfo(
         name=config.name,
         target=config.model.target,
-        metric=metric,
+        metric=scoring.name,
         reference=evaluator.reference,
         samples=len(evaluator.samples),
         objective=config.search.objective,
@@ -309,6 +309,8 @@ def describe_run(
         npu_cores=runtime.npu_cores,
         usage=describe_usage(workload),
     )
+    check_budget(budget, info, bench.info.measures_energy)
+    return evaluator, info
 
 
 def options_of(
