@@ -57,10 +57,17 @@ def test_unlike_setups_share_no_baseline(tmp_path, other):
     assert history.baseline("net", replace(SETUP, **other)) is None
 
 
+def test_a_baseline_that_names_no_suite_serves_each_until_it_records_its_own(tmp_path):
+    history, setups = History(tmp_path / "h"), [replace(SETUP, suite=name) for name in "ab"]
+    own = result(setup=setups[0], reading=reading(score=60.0), recorded=True)
+    history.add(NOW, [pinned(score=70.0), HistoryEntry(own)])
+    assert [history.baseline("net", setup).reading.score for setup in setups] == [60, 70]
+
+
 def test_a_history_of_version_1_takes_files_and_keeps_only_the_current_ones(tmp_path):
     path = shutil.copy(Path(__file__).parents[1] / "runs/released/1/history.sqlite", tmp_path / "h")
     history = History(path)
-    assert [duty.board for duty in history.duties("stored")] == ["emulated"]
+    assert [duty.board for duty in history.duties("stored", "suite.toml")] == ["emulated"]
     sizes = []
     for number in range(4):
         build = Blob.store(bytes([number]) * 100_000, tmp_path)

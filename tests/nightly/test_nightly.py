@@ -131,6 +131,35 @@ def test_a_board_that_left_is_missed_until_it_is_retired(run, tmp_path):
     assert outcomes()["pi"] == "inconclusive"
 
 
+def test_suites_that_share_a_history_and_a_case_s_name_share_no_baseline(run, tmp_path):
+    def night_of(suite, **options):
+        return nightly(tmp_path / suite, tmp_path / "out", **options)
+
+    run(record_baseline=True, boards=["both"])
+    fake_rknn(tmp_path / "other.rknn", note="slower")
+    (tmp_path / "other.toml").write_text(SUITE.replace("net.rknn", "other.rknn"))
+    [result] = night_of("other.toml").results  # nor does it miss the first suite's other board
+    assert result.outcome == "inconclusive"
+    assert "suite: ../suite.toml → ../other.toml" in result.reason
+    night_of("other.toml", record_baseline=True)
+    for suite, ms in (("suite.toml", 10), ("other.toml", 10.5)):
+        [result] = night_of(suite, boards=["rock"]).results
+        assert result.outcome == "pass"
+        assert result.baseline.latency["run"].ms == pytest.approx(ms)
+
+
+def test_a_suite_keeps_its_baselines_in_each_checkout_of_its_repository(run, tmp_path):
+    def night_in(checkout, **options):
+        (tmp_path / checkout / ".git").mkdir(parents=True)
+        suite = tmp_path / checkout / "suite.toml"
+        suite.write_text(SUITE.replace('"net.', '"../../net.').replace('"rkmix', '"../../rkmix'))
+        return nightly(suite, tmp_path / "out", **options).outcome
+
+    run()
+    night_in("0/camera", record_baseline=True)
+    assert (night_in("1/camera"), night_in("1/doorbell")) == ("pass", "inconclusive")
+
+
 def test_a_refused_or_stopped_night_leaves_no_green_report(pinned, tmp_path, monkeypatch):
     def shown():
         assert 'errors="1"' in (out / "junit.xml").read_text()

@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -109,12 +109,13 @@ class History:
             db.execute(f"PRAGMA user_version = {VERSION}")
 
     def baseline(self, case: str, setup: Setup) -> Baseline | None:
+        """One that names no suite serves each suite until it records its own."""
         with self._transaction() as db:
             row = db.execute(
                 "SELECT result, reading, tallies FROM baselines WHERE result = ("
                 " SELECT max(r.id) FROM baselines b CROSS JOIN results r ON r.id = b.result"
-                " WHERE r.name = ? AND r.setup = ?)",
-                (case, _setup_id(db, setup)),
+                " WHERE r.name = ? AND r.setup IN (?, ?))",
+                (case, _setup_id(db, setup), _setup_id(db, replace(setup, suite=""))),
             ).fetchone()
         if row is None:
             return None
@@ -139,7 +140,7 @@ class History:
             )
             return {name: Blob.store(content, folder) for name, content in rows}
 
-    def duties(self, case: str) -> list[Duty]:
+    def duties(self, case: str, suite: str) -> list[Duty]:
         """A retired board has none, until the case runs on it again."""
         with self._transaction() as db:
             setups = _setups(db)
@@ -149,7 +150,11 @@ class History:
                 " WHERE name = ? AND baseline IS NOT NULL GROUP BY setup ORDER BY 3",
                 [case],
             )
-            latest = {setups[setup].board: (board, id) for setup, board, id in rows}
+            latest = {
+                setups[setup].board: (board, id)
+                for setup, board, id in rows
+                if setups[setup].suite in (suite, "")
+            }
         return [Duty(identity, *x) for identity, x in latest.items() if x[1] not in retired]
 
     def retire(self, duties: Sequence[Duty]) -> None:

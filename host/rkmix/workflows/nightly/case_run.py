@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rkmix.bench.interface import Bench
 from rkmix.bench.known_model import check_bench
@@ -25,11 +26,17 @@ class CaseRun:
     """`entry` is None until the run is over."""
 
     def __init__(
-        self, subject: Subject, board: str, identity: str, history: History, record: bool
+        self,
+        subject: Subject,
+        board: str,
+        identity: str,
+        suite: str,
+        history: History,
+        record: bool,
     ) -> None:
         self.case, self.board = subject.source.case, board
         self.entry: HistoryEntry | None = None
-        self._prepared, self._identity = subject, identity
+        self._prepared, self._identity, self._suite = subject, identity, suite
         self._subject = subject  # with the baseline's truth, once that is known
         self._control: Artifact | None = None
         self._reading: Reading | None = None
@@ -72,6 +79,7 @@ class CaseRun:
             runtime.latency_source,
             bench.info.clocks_locked,
             self._subject.source.config.deploy.mode,
+            self._suite,
         )
         if setup != self._setup:  # also between attempts, if the clock helper came or went
             self._setup, self._attempts = setup, []
@@ -131,7 +139,8 @@ class CaseRun:
         reason = "No baseline."
         if others := self._history.baseline_setups(self.case.name, self.board):
             assert self._setup
-            changes = "; ".join(differences(_facts(others[-1]), _facts(self._setup)))
+            last = replace(others[-1], suite=others[-1].suite or self._suite)
+            changes = "; ".join(differences(_facts(last), _facts(self._setup)))
             reason = f"No baseline for this setup, which differs from the last ({changes})."
         self._end("inconclusive", f"{reason} Record one with --record-baseline.", reading)
 
@@ -216,6 +225,7 @@ class CaseRun:
 
 def _facts(setup: Setup) -> dict[str, str]:
     return {
+        "suite": setup.suite,
         "board": setup.board,
         "chip": setup.soc,
         "accuracy": setup.accuracy_source,

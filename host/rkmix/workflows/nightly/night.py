@@ -1,5 +1,6 @@
 """One night: prepares each case, measures it on its boards, and stores the results."""
 
+import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,9 +53,9 @@ def run_night(
                     "run a .rknn. Name a real board, or pick the other cases with --case."
                 )
     out.mkdir(parents=True, exist_ok=True)
-    store = History(history)
+    store, place = History(history), _place_of(Path(suite), history)
     present = {source.case.name: identities for identities, source in plans}
-    missed = [] if emulated or boards else _missed(present, retire, store)
+    missed = [] if emulated or boards else _missed(present, retire, place, store)
 
     @cache
     def lease(board: str, target: str) -> OpenBench:
@@ -84,7 +85,7 @@ def run_night(
                 ]
                 continue
             for board, identity in identities.items():
-                rows.append(run := CaseRun(subject, board, identity, store, record_baseline))
+                rows.append(run := CaseRun(subject, board, identity, place, store, record_baseline))
                 work[lease(board, source.config.model.target if emulated else "")].append(run)
         run_cases(work, progress)
         entries = [entry for x in rows if (entry := x.entry if isinstance(x, CaseRun) else x)]
@@ -96,15 +97,24 @@ def run_night(
     return Night(started, outcome, results, out), store
 
 
+def _place_of(suite: Path, history: Path) -> str:
+    """Tells a suite from the others in its history. It stays the same if the two move together,
+    and in each checkout of a repository, since a CI runner makes those in several folders."""
+    suite, history = suite.resolve(), history.resolve()
+    checkout = next((folder for folder in suite.parents if (folder / ".git").exists()), None)
+    anchor = checkout if checkout and checkout not in history.parents else history
+    return os.path.relpath(suite, anchor.parent)
+
+
 def _missed(
-    present: Mapping[str, Mapping[str, str]], retire: Sequence[str], store: History
+    present: Mapping[str, Mapping[str, str]], retire: Sequence[str], suite: str, store: History
 ) -> list[CaseResult]:
     """A result for each board that has a case's baseline, and on which the case does not run.
     `present` has the identities of each case's boards, by their names."""
     absent = [
         (case, duty)
         for case, boards in present.items()
-        for duty in store.duties(case)
+        for duty in store.duties(case, suite)
         if duty.board not in boards and duty.identity not in (EMULATED, *boards.values())
     ]
     leaving = {name.casefold() for name in retire}
