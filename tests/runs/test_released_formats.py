@@ -8,8 +8,10 @@ import pytest
 from pydantic_core import to_json
 
 from rkmix.api.report import report
-from rkmix.bench.registry import load_bench
+from rkmix.bench.ledger import IssuedCredentials
+from rkmix.bench.registry import Board, load_bench
 from rkmix.core.formats import load_record
+from rkmix.core.outputs import Outputs
 from rkmix.cost.store import load_profile
 from rkmix.errors import InputError
 from rkmix.inputs.config import load_config
@@ -105,6 +107,24 @@ def test_a_released_history_still_holds_its_nights_and_baseline(folder):
     setup = Setup("emulated", "rk3588", "simulator", "modelled", False, DeployMode(outputs="raw"))
     baseline = history.baseline("stored", setup)
     assert (baseline.reading.score, len(baseline.tallies)) == (recorded.figures[0], 8)
+
+
+def test_a_released_ledger_still_says_what_was_withdrawn_and_who_knows(first):
+    ledger = IssuedCredentials(first / "bench.toml")
+    stored = json.loads((first / "bench.credentials/issued.json").read_text())
+    assert holds(json.loads(to_json(ledger.grants())), stored["grants"])
+    # Agents hold these subjects, so they must not change.
+    assert [grant.subject for grant in ledger.withdrawn()] == ["id:b4ef77288acc", "holder:ada"]
+    boards = Board("rock", "rock:1", identity="rock-55b3a3bf"), Board("pi", "pi:1")
+    assert [ledger.withdrawn()[0].is_pending_on(board) for board in boards] == [False, True]
+
+
+def test_a_released_record_of_outputs_still_tells_an_edited_file(first):
+    outputs = Outputs(first / "written", "table.txt")
+    outputs.check(["table.txt"])
+    (first / "written/table.txt").write_text("mine")
+    with pytest.raises(InputError, match="has changed since"):
+        outputs.check(["table.txt"])
 
 
 def test_a_released_checkpoint_opens(first):

@@ -151,6 +151,16 @@ class LocalBuilders:
 
 
 @contextmanager
+def scratch_for(out: Path) -> Iterator[Path]:
+    """A folder to build in. The log of a failed build outlives it, in `out`."""
+    with tempfile.TemporaryDirectory(prefix="rkmix-") as scratch:
+        try:
+            yield Path(scratch)
+        except BuildError as failure:
+            raise failure.saved_to(out / "toolkit-failure.log") from None
+
+
+@contextmanager
 def local_builders(settings: SearchSettings, scratch: Path) -> Iterator[Builders]:
     """Most cores go to the simulator and the fake-quant model, which outlast the builds."""
     check_installation()

@@ -1,6 +1,5 @@
 """Applies an export's choices to new weights, another input shape or another chip."""
 
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from rkmix.bench.connect import open_bench
 from rkmix.core.outputs import Outputs
 from rkmix.core.toml_files import validate
 from rkmix.core.variant import Base
-from rkmix.errors import BuildError, InputError
+from rkmix.errors import InputError
 from rkmix.evaluate.evaluation import Evaluator
 from rkmix.evaluate.sanity import load_checked
 from rkmix.evaluate.scoring import Scoring
@@ -31,7 +30,7 @@ from rkmix.store.records import Trial
 from rkmix.store.results import Figures, Results
 from rkmix.store.samples import SAMPLES_FILE
 from rkmix.toolkit.bases import BaseStore
-from rkmix.toolkit.builders import local_builders
+from rkmix.toolkit.builders import local_builders, scratch_for
 from rkmix.toolkit.quantizer import Quantizer
 from rkmix.workflows.rebuilding import build_again, check_rebuildable
 from rkmix.workflows.search.finalists import final_timings, sustained_run
@@ -46,7 +45,6 @@ from rkmix.workflows.search.run import (
 from rkmix.workflows.search.trials import compiled_trial, measure_trial
 
 SEARCH_CONFIG = "search.toml"
-_FAILURE_LOG = "toolkit-failure.log"
 
 
 @dataclass(frozen=True)
@@ -91,12 +89,8 @@ def rebuild(
     config = _changed(config, old, model, shapes, target)
     budget = budget or _budget_of(old.manifest)
     check_one_core(config, budget)
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rkmix-rebuild-")))
-        try:
-            result = _rebuild(old, out, config, boards, budget, profile, scratch, stack, progress)
-        except BuildError as failure:
-            raise failure.saved_to(out / _FAILURE_LOG) from None
+    with scratch_for(out) as scratch, ExitStack() as stack:
+        result = _rebuild(old, out, config, boards, budget, profile, scratch, stack, progress)
     return replace(result, seconds=time.monotonic() - began)
 
 

@@ -3,32 +3,18 @@ from typing import Annotated
 
 import typer
 
-from rkmix.cli.budget import (
-    Confident,
-    MaxClassDrop,
-    MaxDrop,
-    MaxEnergy,
-    MaxLatency,
-    MaxMemory,
-    MinFps,
-    Split,
-)
+from rkmix.cli.budget import Split, with_budget
 from rkmix.cli.console import JsonFlag, emit
 from rkmix.search.budget import Budget
 
 
 def register(app: typer.Typer) -> None:
     @app.command()
+    @with_budget
     def export(
         run: Annotated[Path, typer.Argument(help="A folder that `rkmix search` wrote.")],
         out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the model.")],
-        max_latency: MaxLatency = None,
-        min_fps: MinFps = None,
-        max_drop: MaxDrop = None,
-        max_class_drop: MaxClassDrop = None,
-        max_memory: MaxMemory = None,
-        max_energy: MaxEnergy = None,
-        confident: Confident = False,
+        budget: Budget | None = None,
         variant: Annotated[
             str | None, typer.Option(metavar="ID", help="Export this variant, or int8 or fp16.")
         ] = None,
@@ -40,10 +26,6 @@ def register(app: typer.Typer) -> None:
         from rkmix.api.export import export
         from rkmix.report.front import render_export
 
-        budget = Budget(
-            max_latency, max_drop, max_class_drop, max_memory, max_energy, confident, min_fps
-        )
-        given = None if budget == Budget() else budget
-        result = export(run, out, budget=given, variant=variant, split=split)
+        result = export(run, out, budget=budget, variant=variant, split=split)
         emit(result, as_json, render_export)
         raise typer.Exit(int(bool(result.misses)))

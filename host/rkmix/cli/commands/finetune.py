@@ -3,30 +3,18 @@ from typing import Annotated, Literal
 
 import typer
 
-from rkmix.cli.budget import (
-    Confident,
-    MaxClassDrop,
-    MaxDrop,
-    MaxEnergy,
-    MaxLatency,
-    MaxMemory,
-    Split,
-)
+from rkmix.cli.budget import Split, with_budget
 from rkmix.cli.console import JsonFlag, emit, live_progress
 from rkmix.search.budget import Budget
 
 
 def register(app: typer.Typer) -> None:
     @app.command()
+    @with_budget
     def finetune(
         run: Annotated[Path, typer.Argument(help="A folder that `rkmix search` wrote.")],
         out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the export.")],
-        max_latency: MaxLatency = None,
-        max_drop: MaxDrop = None,
-        max_class_drop: MaxClassDrop = None,
-        max_memory: MaxMemory = None,
-        max_energy: MaxEnergy = None,
-        confident: Confident = False,
+        budget: Budget | None = None,
         variant: Annotated[
             str | None, typer.Option(metavar="ID", help="Tune this variant, or int8.")
         ] = None,
@@ -60,7 +48,6 @@ def register(app: typer.Typer) -> None:
         as_json: JsonFlag = False,
     ) -> None:
         """Train a variant under INT8 rounding, and export it. The same command resumes."""
-        budget = Budget(max_latency, max_drop, max_class_drop, max_memory, max_energy, confident)
         with live_progress() as progress:
             from rkmix.api.finetune import finetune
             from rkmix.report.finetune import render_finetune
@@ -69,7 +56,7 @@ def register(app: typer.Typer) -> None:
                 result = finetune(
                     run,
                     out,
-                    budget=None if budget == Budget() else budget,
+                    budget=budget,
                     variant=variant,
                     split=split,
                     boards=board or (),

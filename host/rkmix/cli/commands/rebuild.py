@@ -5,22 +5,14 @@ from typing import Annotated
 
 import typer
 
-from rkmix.cli.budget import (
-    Confident,
-    MaxClassDrop,
-    MaxDrop,
-    MaxEnergy,
-    MaxLatency,
-    MaxMemory,
-    MinFps,
-)
+from rkmix.cli.budget import with_budget
 from rkmix.cli.commands.init import numbers
 from rkmix.cli.console import JsonFlag, emit, live_progress
 from rkmix.search.budget import Budget
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(rebuild)
+    app.command()(with_budget(rebuild))
 
 
 def rebuild(
@@ -39,13 +31,7 @@ def rebuild(
     profile: Annotated[
         str | None, typer.Option(metavar="NAME", help="Model latency with this board's costs.")
     ] = None,
-    max_latency: MaxLatency = None,
-    max_drop: MaxDrop = None,
-    max_class_drop: MaxClassDrop = None,
-    max_memory: MaxMemory = None,
-    max_energy: MaxEnergy = None,
-    confident: Confident = False,
-    min_fps: MinFps = None,
+    budget: Budget | None = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Apply an export's choices to new weights, another shape or another chip, with no search.
@@ -55,9 +41,6 @@ def rebuild(
     from rkmix.api.rebuild import rebuild as run_rebuild
     from rkmix.report.rebuild import render_rebuild
 
-    budget = Budget(
-        max_latency, max_drop, max_class_drop, max_memory, max_energy, confident, min_fps
-    )
     with live_progress() as progress:
         result = run_rebuild(
             export,
@@ -67,7 +50,7 @@ def rebuild(
             target=target,
             config=config,
             boards=board or (),
-            budget=None if budget == Budget() else budget,
+            budget=budget,
             profile=profile,
             progress=progress,
         )

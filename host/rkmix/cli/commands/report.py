@@ -4,21 +4,14 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from rkmix.cli.budget import (
-    Confident,
-    MaxClassDrop,
-    MaxDrop,
-    MaxEnergy,
-    MaxLatency,
-    MaxMemory,
-    MinFps,
-)
+from rkmix.cli.budget import with_budget
 from rkmix.cli.console import JsonFlag, emit
 from rkmix.search.budget import Budget
 
 
 def register(app: typer.Typer) -> None:
     @app.command()
+    @with_budget
     def report(
         run: Annotated[
             Path, typer.Argument(help="A folder that `rkmix search` or `rkmix analyze` wrote.")
@@ -30,22 +23,13 @@ def register(app: typer.Typer) -> None:
         analysis: Annotated[
             Path | None, typer.Option(metavar="DIR", help="Also show this `rkmix analyze` result.")
         ] = None,
-        max_latency: MaxLatency = None,
-        min_fps: MinFps = None,
-        max_drop: MaxDrop = None,
-        max_class_drop: MaxClassDrop = None,
-        max_memory: MaxMemory = None,
-        max_energy: MaxEnergy = None,
-        confident: Confident = False,
+        budget: Budget | None = None,
         as_json: JsonFlag = False,
     ) -> None:
         """Write one offline HTML page, and the trials as CSV and JSON. With no budget it uses the
         search's."""
         from rkmix.api.report import report
 
-        budget = Budget(
-            max_latency, max_drop, max_class_drop, max_memory, max_energy, confident, min_fps
-        )
-        result = report(run, out, budget=None if budget == Budget() else budget, analysis=analysis)
+        result = report(run, out, budget=budget, analysis=analysis)
         written = filter(None, (result.path, result.trials_csv, result.trials_json))
         emit(result, as_json, lambda _: Text("\n".join(f"Wrote {path}" for path in written)))

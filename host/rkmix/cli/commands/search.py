@@ -3,21 +3,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from rkmix.cli.budget import (
-    Confident,
-    MaxClassDrop,
-    MaxDrop,
-    MaxEnergy,
-    MaxLatency,
-    MaxMemory,
-    MinFps,
-)
+from rkmix.cli.budget import with_budget
 from rkmix.cli.console import JsonFlag, emit, live_progress
 from rkmix.search.budget import Budget
 
 
 def register(app: typer.Typer) -> None:
     @app.command()
+    @with_budget
     def search(
         config: Annotated[Path, typer.Argument(help="An rkmix.toml.")],
         out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
@@ -28,13 +21,7 @@ def register(app: typer.Typer) -> None:
                 help="A board or a tag; repeat for more. Default: an emulated board.",
             ),
         ] = None,
-        max_latency: MaxLatency = None,
-        min_fps: MinFps = None,
-        max_drop: MaxDrop = None,
-        max_class_drop: MaxClassDrop = None,
-        max_memory: MaxMemory = None,
-        max_energy: MaxEnergy = None,
-        confident: Confident = False,
+        budget: Budget | None = None,
         strategy: Annotated[
             Literal["cut", "optuna", "multilevel"] | None, typer.Option(help="Default: cut.")
         ] = None,
@@ -63,9 +50,6 @@ def register(app: typer.Typer) -> None:
         as_json: JsonFlag = False,
     ) -> None:
         """Find the front of accuracy against latency. The same command resumes."""
-        budget = Budget(
-            max_latency, max_drop, max_class_drop, max_memory, max_energy, confident, min_fps
-        )
         with live_progress() as progress:
             from rkmix.api.search import search
             from rkmix.report.front import render_search

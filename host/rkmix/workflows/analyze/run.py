@@ -1,6 +1,5 @@
 """One analysis, from the config to the stored findings."""
 
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,7 +17,7 @@ from rkmix.core.settings import SearchSettings
 from rkmix.core.variant import Base, Variant
 from rkmix.cost.model import predict
 from rkmix.cost.profile import default_profile
-from rkmix.errors import BuildError, InputError
+from rkmix.errors import InputError
 from rkmix.evaluate.sanity import load_checked
 from rkmix.evaluate.scoring import Scoring
 from rkmix.inputs.config import Config
@@ -26,7 +25,7 @@ from rkmix.progress import Progress, Step
 from rkmix.quant.source import spread_sample
 from rkmix.store.folder import REPORT_FILE, RunFolder
 from rkmix.toolkit.bases import BaseStore
-from rkmix.toolkit.builders import local_builders
+from rkmix.toolkit.builders import local_builders, scratch_for
 from rkmix.toolkit.building import VariantBuilder
 from rkmix.toolkit.quantizer import Quantizer
 from rkmix.workflows.analyze.averaging_study import study_averaging
@@ -42,7 +41,6 @@ from rkmix.workflows.analyze.inspection import (
 from rkmix.workflows.search.planning import Planner, fake_quant_follows, losses_agree
 
 Accumulator = Literal["exact", "averaging"]
-_FAILURE_LOG = "toolkit-failure.log"
 
 
 @dataclass(frozen=True)
@@ -61,12 +59,8 @@ def run_analysis(
     stored = folder.path / ANALYSIS_FILE
     outputs = Outputs(folder.path, "analysis", stored.is_file() and holds_record(stored, Analysis))
     outputs.check([ANALYSIS_FILE])
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rkmix-analyze-")))
-        try:
-            analysis = _analyze(config, folder, samples, accumulator, scratch, stack, progress)
-        except BuildError as failure:
-            raise failure.saved_to(folder.path / _FAILURE_LOG) from None
+    with scratch_for(folder.path) as scratch, ExitStack() as stack:
+        analysis = _analyze(config, folder, samples, accumulator, scratch, stack, progress)
     outputs.write({ANALYSIS_FILE: to_json(analysis, indent=1)})
     return AnalyzeResult(analysis, stored, folder.path / REPORT_FILE)
 
