@@ -19,7 +19,7 @@ import numpy as np
 
 from rkmix_agent.arrays import Array
 from rkmix_agent.deploy_mode import DeployMode
-from rkmix_agent.metrics.yolo import decode_yolo
+from rkmix_agent.metrics.yolo import HEAD_LAYOUTS, decode_yolo
 from rkmix_agent.runtimes.feeding import make_inputs
 from rkmix_agent.runtimes.interface import (
     LoadedModel,
@@ -33,7 +33,7 @@ from rkmix_agent.runtimes.interface import (
 
 TAIL_ROLE = "tail"
 # Keys of a tail's metadata, each with a value in JSON.
-HEADS_KEY = "rkmix.heads"  # `size` and `decoder`, if its inputs are a YOLO's heads
+HEADS_KEY = "rkmix.heads"  # `size`, and their layout as `decoder`, if it takes a YOLO's heads
 SCORED_KEY = "rkmix.scored"  # the tensors that the host scores, if they are not its outputs
 TIMED_MIN_SCORE = 0.25  # the usual threshold of an application
 MAX_TENSOR_BYTES = 1 << 30  # of all the tails in a worker
@@ -91,8 +91,9 @@ class Tail:
             marks = [time.perf_counter_ns()]
             for _ in range(count):
                 if heads:
+                    decoder, has_angle = HEAD_LAYOUTS[heads["decoder"]]
                     found = decode_yolo(
-                        maps, heads["size"], heads["decoder"], min_score=TIMED_MIN_SCORE
+                        maps, heads["size"], decoder, has_angle=has_angle, min_score=TIMED_MIN_SCORE
                     )
                     found.best_classes(TIMED_MIN_SCORE)
                 else:

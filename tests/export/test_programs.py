@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from PIL import Image
 
 from rkmix.api.init import init
 from rkmix.inputs.images import read_picture
+from rkmix.inputs.usage import describe_usage
 from rkmix.store.export import Split
 from rkmix_agent.metrics import create_metric
-from tests.support import tiny, yolos
+from rkmix_agent.metrics.masks import mask_areas
+from tests.support import splittable, tiny, yolos
 from tests.support.exports import Programs
 from tests.support.standin.board import StandInBoard
 
@@ -260,13 +263,14 @@ def test_the_script_needs_no_rkmix_and_runs_on_the_real_lite2_wheel(tmp_path):
 
 @pytest.mark.parametrize("heads", ["yolov8", ""])
 def test_a_split_export_gives_the_source_model_s_boxes(tmp_path, board, capsys, heads):
-    """With the zoo's layout neither program needs the tail. With another, C stops before it."""
+    """With the zoo's layout neither program needs the tail. With another, both run it."""
     workload = yolo_workload(tmp_path)
     [whole] = tiny.fp32_outputs(workload)[0]
     scores = whole[:, 4:].reshape(1, -1, 8, 8)
     maps = [np.ones((1, 4, 8, 8), np.float32), scores] if heads else [whole / 2]
     programs = Programs(workload, board, maps, split=Split(heads, 0.1))
     picture = tmp_path / "val/0000.png"
+    assert (programs.folder / "c/tail.c").exists() == (not heads)
     if heads:
         best = programs.rows(capsys, picture)[0]
         y, x = np.unravel_index(scores.argmax(), scores.shape)[2:]
@@ -274,15 +278,131 @@ def test_a_split_export_gives_the_source_model_s_boxes(tmp_path, board, capsys, 
             best["box"] == (np.array([x - 0.5, y - 0.5, x + 1.5, y + 1.5]) * 4).clip(0, 32).tolist()
         )
     else:
+        for code, out, errors in (programs.c(picture), programs.python(capsys, picture)):
+            assert (code, out) == (2, "") and "tail.onnx" in errors
         graph = tiny.Graph()
         doubled = graph.op("Mul", graph.input("t0", whole.shape), 2.0, out="output0")
         onnx.save(graph.model(doubled), programs.folder / "tail.onnx")
-        boxes = [
-            json.loads(line)["box"] for line in programs.python(capsys, picture)[1].splitlines()
-        ]
         np.testing.assert_allclose(
-            boxes, create_metric(workload.metric).truth_from([whole])["boxes"]
+            [row["box"] for row in programs.rows(capsys, picture)],
+            create_metric(workload.metric).truth_from([whole])["boxes"],
         )
-        assert json.loads(programs.c(picture)[1])["output"] == "t0"
     assert programs.c("--check")[0] == programs.python(capsys, "--check")[0] == 0
     assert not (programs.folder / "metadata.yaml").exists()
+
+
+def test_a_tail_takes_a_fixed_batch_whole_and_may_give_integers(tmp_path, board, capsys):
+    def ending(graph, x):
+        x = graph.op("Transpose", x, perm=[1, 0, 2, 3], out="turned")
+        return graph.model(x, graph.op("ArgMax", x, axis=0, keepdims=0, out="ids"))
+
+    source, tail = tiny.Graph(), tiny.Graph()
+    model = ending(source, source.conv(source.input("input", (2, 3, 2, 2)), 3, 5))
+    maps = [np.random.default_rng(0).random((2, 5, 2, 2), np.float32)]
+    workload = tiny.workload(tiny.project(tmp_path, model, 4))
+    programs = Programs(workload, board, maps, split=Split("", 0.1))
+    onnx.save(ending(tail, tail.input("t0", maps[0].shape)), programs.folder / "tail.onnx")
+    turned, ids = programs.rows(capsys, tmp_path / "val/0000.png")
+    assert turned["shape"] == [5, 1, 2, 2] and turned["first"] == maps[0].ravel()[:8].tolist()
+    assert ids["first"] == maps[0][0].argmax(axis=0).ravel().tolist()
+
+
+@pytest.mark.parametrize("score", [0.5, pytest.param(0, marks=full)])
+def test_a_tail_s_nms_gives_any_number_of_rows(tmp_path, board, capsys, score):
+    metric = {"kind": "map", "decoder": "end-to-end"}
+    workload = tiny.workload(tiny.project(tmp_path, splittable.with_nms(), 2, metric=metric))
+    rows = np.float32([[[1, 1, 9, 9, 0.9, 2], [2, 1, 9, 9, 0.8, 1], [20, 20, 30, 30, 0.7, 1]]])
+    rows[..., 4] *= score
+    programs, graph = Programs(workload, board, [rows], split=Split("", 0.1)), tiny.Graph()
+    table = graph.input("t0", rows.shape)
+    scores = graph.op("Reshape", graph.op("Slice", table, [4], [5], [2]), [1, 1, 3])
+    boxes = graph.op("Slice", table, [0], [4], [2])
+    kept = graph.op("NonMaxSuppression", boxes, scores, [9], [0.5], [0.1])
+    found = graph.op("Gather", table, graph.op("Gather", kept, 2, axis=1), axis=1, out="found")
+    onnx.save(graph.model(found), programs.folder / "tail.onnx")
+    boxes = [row["box"] for row in programs.rows(capsys, tmp_path / "val/0000.png")]
+    assert boxes == (rows[0, ::2, :4].tolist() if score else [])
+
+
+def test_an_end_to_end_model_s_heads_give_its_rows(tmp_path, board, capsys):
+    """A place may have several classes, nothing is suppressed, and the model has only 20 rows."""
+    scores = np.zeros((1, 3, 8, 8), np.float32)
+    scores[0, 0], scores[0, 1:, 2, 3] = 0.3, (0.8, 0.9)
+    maps = [np.full((1, 4, 8, 8), 9, np.float32), scores, scores.sum(axis=1, keepdims=True)]
+    workload = yolo_workload(tmp_path, form="end-to-end")
+    programs = Programs(workload, board, maps, split=Split("yolov8", 0.1))
+    rows = programs.rows(capsys, tmp_path / "val/0000.png")
+    assert [row["class"] for row in rows] == [2, 1] + [0] * 18
+
+
+@pytest.mark.parametrize("kind", ["rotated-map", "keypoint-map"])
+def test_the_zoo_s_joined_heads_are_decoded(tmp_path, board, capsys, kind):
+    """The object is in the second scale's cell (2, 1), and reaches 1, 2, 3 and 2 cells from it."""
+    graph, is_pose = tiny.Graph(), kind == "keypoint-map"
+    x = graph.backbone(graph.input("input", (1, 3, tiny.SIZE, tiny.SIZE)))
+    maps = [graph.conv(x, 8, 66, stride=stride) for stride in (1, 2)]
+    shape = [1, 2, 3, 80] if is_pose else [1, 1, 80]
+    row = graph.op("Slice", graph.op("Flatten", maps[0]), [0], [int(np.prod(shape))], [1])
+    model = graph.model(*maps, graph.op("Reshape", row, shape))
+    metric = {"kind": kind, "decoder": "yolov8", **({"keypoints": [2, 3]} if is_pose else {})}
+    outputs = [np.full(each, -9, np.float32) for each in ((1, 66, 8, 8), (1, 66, 4, 4), shape)]
+    outputs[1][0, [1, 16 + 2, 32 + 3, 48 + 2, 65], 1, 2] = 20, 20, 20, 20, 0
+    points = [[3, 4, 0.5], [5, 6, 1]]
+    outputs[2][0, ..., 64 + 6] = points if is_pose else 0.75  # a quarter of a turn
+    assert describe_usage(tiny.workload(tiny.project(tmp_path, model, 2))).task == "other"
+    workload = tiny.workload(tiny.project(tmp_path, model, 2, metric=metric))
+    programs = Programs(workload, board, outputs)
+    [found] = programs.rows(capsys, tmp_path / "val/0000.png")
+    assert (found["class"], found["score"]) == (1, 0.5)
+    assert found["box"] == pytest.approx([12, 0, 32, 28] if is_pose else [4, 4, 36, 36], abs=1e-4)
+    assert found.get("keypoints") == (points if is_pose else None)
+    assert programs.c("--check")[0] == programs.python(capsys, "--check")[0] == 0
+
+
+@pytest.mark.parametrize("heads", ["", "yolov8", pytest.param("yolov5", marks=full)])
+def test_both_give_the_masks_that_were_scored(tmp_path, board, capsys, heads):
+    random, changes = np.random.default_rng(0), {}
+    if heads:
+        channels, sides = ((4, 3, 2), (8,)) if heads == "yolov8" else ((24, 6), (8, 4, 2))
+        maps = [random.random((1, n, side, side), np.float32) for side in sides for n in channels]
+        maps.append(random.normal(size=(1, 2, 16, 16)).astype(np.float32))
+        changes = {"outputs": maps, "split": Split(heads, 0.1)}
+    workload = yolo_workload(tmp_path, "segment", "anchors" if heads == "yolov5" else "plain")
+    programs, picture = Programs(workload, board, **changes), tmp_path / "wide.png"
+    tiny.picture(0, 75, 50).save(picture)
+    rows = programs.rows(capsys, picture)
+    metric = replace(create_metric(workload.metric), min_score=0.25)
+    frame = np.array([0, 5, 32, 26])
+    found = metric.detect(programs.outputs, frame)
+    pixels = mask_areas(found, metric.size, np.zeros((0, 50, 75), bool), frame)[1]
+    assert [row["pixels"] for row in rows] == pixels.tolist() and np.count_nonzero(pixels) > 3
+    assert programs.c(picture, "--masks", picture)[0] == 2
+    written = []
+    for run in (programs.c, lambda *words: programs.python(capsys, *words)):
+        assert run(picture, "--masks", tmp_path / "no/folder.png")[0] == 2
+        assert run(picture, "--masks", tmp_path / f"{len(written)}.png")[0] == 0
+        written.append(np.asarray(Image.open(tmp_path / f"{len(written)}.png")))
+    np.testing.assert_array_equal(*written)
+    first = np.flatnonzero(pixels)[0]
+    assert written[0].shape == (50, 75) and (written[0] == first + 1).sum() == pixels[first]
+
+
+def test_with_no_metric_a_classifier_gives_its_best_classes(tmp_path, board, capsys):
+    config = tiny.project(tmp_path, tiny.classifier_model(), 4, agreement={"logits": "classes"})
+    programs = Programs(tiny.workload(config), board, [np.float32([[1, 4, 3, 2]])])
+    picture = tmp_path / "val/0000.png"
+    assert [row["class"] for row in programs.rows(capsys, picture)] == [1, 2, 3, 0]
+    masks = picture, "--masks", tmp_path / "masks.png"
+    assert programs.c(*masks)[0] == programs.python(capsys, *masks)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "recorded", "metric"),
+    [("detect", "detect", "map"), ("segment", "segment", "map"), ("detect", "pose", None)],
+)
+def test_with_no_metric_a_yolo_is_decoded_if_its_metadata_agrees(tmp_path, task, recorded, metric):
+    model = yolos.yolo(task)
+    onnx.helper.set_model_props(model, {"task": recorded})
+    usage = describe_usage(tiny.workload(tiny.project(tmp_path, model, 2)))
+    assert (usage.metric, usage.task) == (metric, "detection" if metric else "other")
+    assert usage.decoding.get("masks", False) == (task == "segment")

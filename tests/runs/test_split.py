@@ -175,6 +175,42 @@ def test_masks_follow_each_scale_and_prototypes_come_last(tmp_path):
     assert_heads_decode_alike(job.export, pipeline(job, tmp_path / "recipe")[0])
 
 
+FREE_HEADS = [(1, n, side, side) for side in splittable.SIDES for n in (64, splittable.CLASSES, 1)]
+JOINED_HEADS = [(1, 64 + splittable.CLASSES, side, side) for side in splittable.SIDES]
+
+
+@pytest.mark.parametrize(
+    ("form", "heads", "shapes"),
+    [
+        ("oriented", "yolov8-obb", [*JOINED_HEADS, (1, 1, splittable.POSITIONS)]),
+        pytest.param("corners", "yolov8", FREE_HEADS, marks=pytest.mark.full),
+        pytest.param("end-to-end", "yolov8", FREE_HEADS, marks=pytest.mark.full),
+        pytest.param(
+            "anchors",
+            "yolov5",
+            [(1, 3 * (5 + tiny.CLASSES), side, side) for side in splittable.SIDES],
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_other_heads_are_cut_as_the_model_zoo_cuts_them(tmp_path, form, heads, shapes):
+    """With no rewrite, so the NPU's part needs its sigmoids added."""
+    model = splittable.anchored_yolo() if form == "anchors" else splittable.yolo(form=form)
+    settings = {"rewrites": [], "trials": 1}
+    job = searched(tmp_path, model, Budget(max_drop=100), agreement=VALUES, search=settings)
+    manifest = job.export.manifest
+    assert manifest.split.heads == heads
+    assert [(each.shape, each.dtype) for each in manifest.outputs] == [(x, "int8") for x in shapes]
+    maps, [finished], [source] = pipeline(job, tmp_path / "recipe")
+    for values, stated in zip(maps, manifest.outputs, strict=True):  # as C code reads raw buffers
+        steps = values / stated.scale + stated.zero_point
+        # The toolkit rounds a sigmoid's range of nearly 1 up to it.
+        assert np.allclose(steps, steps.round().clip(-128, 127), atol=0.1)
+    if form == "end-to-end":  # like scores change places
+        finished, source = finished[..., 4], source[..., 4]
+    assert np.linalg.norm(finished - source) < 0.05 * np.linalg.norm(source)
+
+
 @pytest.mark.full
 def test_a_board_times_the_tail(tmp_path, monkeypatch):
     config = tiny.project(tmp_path, splittable.yolo(), samples=8, agreement=VALUES)

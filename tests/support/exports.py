@@ -19,8 +19,8 @@ from rkmix.store.results import Results
 from rkmix.store.samples import Example
 from rkmix.toolkit.compiled import TensorFormat
 from tests.support.made_up_run import write_run
-from tests.support.standin.board import fake_rknn
-from tests.support.tools import require
+from tests.support.standin.board import CACHE, fake_rknn
+from tests.support.tools import require, stop_without
 
 _STRICT = "-O0 -Wall -Werror -fsanitize=undefined,bounds-strict -fno-sanitize-recover=all"
 
@@ -45,7 +45,9 @@ class Programs:
         )
         manifest = make_manifest(results, results.trials[pick], Blob.of(rknn))
         manifest = replace(manifest, outputs=formats, deploy=workload.config.deploy.mode, **changes)
-        files = program_files(manifest, Example(sample.arrays(), workload.batch.answer(outputs)))
+        has_sample = workload.batch.size == 1 or not manifest.split
+        example = Example(sample.arrays(), workload.batch.answer(outputs)) if has_sample else None
+        files = program_files(manifest, example)
         for name, content in {**files, "manifest.json": to_json(manifest)}.items():
             write_atomically(self.folder / name, content)
 
@@ -60,6 +62,10 @@ class Programs:
         require("make", "gcc")
         library = self.board.library.parent
         options = [f"CFLAGS={_STRICT}", f"LDFLAGS=-L{library} -Wl,-rpath,{library}"]
+        if (self.folder / "c/tail.c").exists():
+            options.append(f"ONNXRUNTIME={CACHE / 'onnxruntime'}")
+            if not (CACHE / "onnxruntime").exists():
+                stop_without("onnxruntime's C library")
         subprocess.run(["make", "-s", "-C", self.folder / "c", *options], check=True)
         return self.command(self.folder / "c/run", *arguments)
 

@@ -74,31 +74,34 @@ def pose(net, maps):
     return net.op("Concat", boxes(net, maps), scores(net, maps, 1), points, axis=1, out="output0")
 
 
+def turned(net, offsets, angle):
+    x, y = part(net, offsets, 1, 0, 1), part(net, offsets, 1, 1, 2)
+    cos, sin = net.op("Cos", angle), net.op("Sin", angle)
+    across = net.op("Sub", net.op("Mul", x, cos), net.op("Mul", y, sin))
+    down = net.op("Add", net.op("Mul", x, sin), net.op("Mul", y, cos))
+    return net.op("Concat", across, down, axis=1)
+
+
 def oriented(net, maps):
     angle = net.op("Mul", net.op("Sub", scores(net, maps, 1), 0.25), np.pi)
     near, far = distances(net, maps)
     half = net.op("Div", net.op("Sub", far, near), 2.0)
-    x, y = part(net, half, 1, 0, 1), part(net, half, 1, 1, 2)
-    cos, sin = net.op("Cos", angle), net.op("Sin", angle)
-    turned = (
-        net.op("Sub", net.op("Mul", x, cos), net.op("Mul", y, sin)),
-        net.op("Add", net.op("Mul", x, sin), net.op("Mul", y, cos)),
-    )
-    centre = net.op("Add", net.op("Concat", *turned, axis=1), GRID)
+    centre = net.op("Add", turned(net, half, angle), GRID)
     box = net.op("Mul", net.op("Concat", centre, net.op("Add", near, far), axis=1), STRIDES)
     return net.op("Concat", box, scores(net, maps), angle, axis=1, out="output0")
 
 
-def anchored(net, maps):
+def anchored(net, maps, sides=SIDES, anchors=None):
     """As the classic YOLOv5 has it: three anchors at each position, and channels last."""
     width, rows = 5 + tiny.CLASSES, []
-    for x, side in zip(maps, SIDES, strict=True):
+    for scale, (x, side) in enumerate(zip(maps, sides, strict=True)):
         x = net.op("Reshape", net.conv(x, 32, 3 * width, 1), [1, 3, width, side, side])
         x = net.op("Sigmoid", net.op("Transpose", x, perm=[0, 1, 3, 4, 2]))
         grid = np.indices((side, side))[::-1].transpose(1, 2, 0) - 0.5
         centre = net.op("Add", net.op("Mul", part(net, x, 4, 0, 2), 2.0), grid)
         size = net.op("Pow", net.op("Mul", part(net, x, 4, 2, 4), 2.0), 2.0)
-        size = net.op("Mul", size, net.random.uniform(4, 16, (1, 3, 1, 1, 2)))
+        shapes = np.array(anchors[scale], float) if anchors else net.random.uniform(4, 16, 6)
+        size = net.op("Mul", size, shapes.reshape(1, 3, 1, 1, 2))
         centre = net.op("Mul", centre, tiny.SIZE / side)
         x = net.op("Concat", centre, size, part(net, x, 4, 4, width), axis=4)
         rows.append(net.op("Reshape", x, [1, -1, width]))

@@ -3,15 +3,18 @@
 import numpy as np
 import onnx
 
+from rkmix_agent.metrics.yolo import YOLOV5_ANCHORS
 from tests.support import heads, tiny
 
 SIDES, CLASSES = (32, 16, 8), 64
 POSITIONS = sum(side**2 for side in SIDES)
 
 
-def yolo(masks=0):
-    """As Ultralytics exports a YOLOv8, with the boxes and scores of each scale joined."""
+def yolo(masks=0, form="plain"):
+    """As Ultralytics exports a YOLOv8, with the boxes and scores of each scale joined. `form` may
+    also be corners, oriented or end-to-end."""
     net, parts, coefficients = tiny.Graph(), [], []
+    extra_count = masks or int(form == "oriented")
     x = heads.silu(net, net.conv(net.input("input", (1, 3, tiny.SIZE, tiny.SIZE)), 3, 16))
     prototypes = []
     if masks:
@@ -23,8 +26,9 @@ def yolo(masks=0):
         logits = net.op("Conv", x, weights, np.full(CLASSES, -5.0), kernel_shape=[1, 1])
         joined = net.op("Concat", net.conv(x, 16, 64, 1), logits, axis=1)
         parts.append(net.op("Reshape", joined, [1, 64 + CLASSES, -1]))
-        if masks:
-            coefficients.append(net.op("Reshape", net.conv(x, 16, masks, 1), [1, masks, -1]))
+        if extra_count:
+            extra = net.conv(x, 16, extra_count, 1)
+            coefficients.append(net.op("Reshape", extra, [1, extra_count, -1]))
     table = net.op("Concat", *parts, axis=2)
     bins = net.op("Reshape", heads.part(net, table, 1, 0, 64), [1, 4, 16, POSITIONS])
     weights = net.op("Softmax", net.op("Transpose", bins, perm=[0, 2, 1, 3]), axis=1)
@@ -35,10 +39,36 @@ def yolo(masks=0):
     high = net.op("Add", grid, heads.part(net, means, 1, 2, 4))
     centre, size = net.op("Div", net.op("Add", low, high), 2.0), net.op("Sub", high, low)
     strides = np.hstack([np.full(side**2, tiny.SIZE / side) for side in SIDES])[None]
-    boxes = net.op("Mul", net.op("Concat", centre, size, axis=1), strides)
+    extras = [net.op("Concat", *coefficients, axis=2)] if extra_count else []
+    if form == "oriented":
+        extras = [net.op("Mul", net.op("Sub", net.op("Sigmoid", *extras), 0.25), np.pi)]
+        centre = net.op("Add", heads.turned(net, net.op("Sub", centre, grid), *extras), grid)
+    sides = (low, high) if form in ("corners", "end-to-end") else (centre, size)
+    boxes = net.op("Mul", net.op("Concat", *sides, axis=1), strides)
     scores = net.op("Sigmoid", heads.part(net, table, 1, 64, 64 + CLASSES))
-    extras = [net.op("Concat", *coefficients, axis=2)] if masks else []
+    if form == "end-to-end":
+        return net.model(_best_rows(net, boxes, scores))
     return net.model(net.op("Concat", boxes, scores, *extras, axis=1, out="output0"), *prototypes)
+
+
+def _best_rows(net, boxes, scores, count=50):
+    best = net.op("TopK", net.op("Reshape", scores, [1, -1]), [count])
+    net.nodes[-1].output.append("order")
+    classes = net.op("Cast", net.op("Div", "order", POSITIONS), to=onnx.TensorProto.FLOAT)
+    places = net.op("Reshape", net.op("Mod", "order", POSITIONS), [count])
+    columns = (net.op("Reshape", each, [1, 1, count]) for each in (best, classes))
+    table = net.op("Concat", net.op("Gather", boxes, places, axis=2), *columns, axis=1)
+    return net.op("Transpose", table, perm=[0, 2, 1], out="output0")
+
+
+def anchored_yolo():
+    """The classic YOLOv5, with its default anchors."""
+    net, maps = tiny.Graph(), []
+    x = net.conv(net.input("input", (1, 3, tiny.SIZE, tiny.SIZE)), 3, 32)
+    for side in SIDES:
+        x = heads.silu(net, net.conv(x, 32, 32, stride=1 if side == tiny.SIZE else 2))
+        maps.append(x)
+    return net.model(heads.anchored(net, maps, SIDES, YOLOV5_ANCHORS))
 
 
 def with_nms():

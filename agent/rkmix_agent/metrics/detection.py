@@ -43,10 +43,14 @@ class MeanAveragePrecision:
             raise ValueError(f"unknown decoder {self.decoder!r}")
 
     def decode(self, outputs: Sequence[Array]) -> Detections:
-        if self.decoder == "end-to-end":
-            return decode_end_to_end(outputs, self.keypoints, self.has_angle)
-        layout = self.decoder, self.anchors, self.keypoints, self.has_angle, self.min_score
-        return decode_yolo(outputs, self.size, *layout).best_classes(self.min_score)
+        layout = self.anchors, self.keypoints, self.has_angle, self.min_score
+        if self.decoder != "end-to-end":
+            found = decode_yolo(outputs, self.size, self.decoder, *layout)
+            return found.best_classes(self.min_score)
+        if all(each.ndim == 4 for each in outputs):  # cut at its heads, before it chose its rows
+            found = decode_yolo(outputs, self.size, "yolov8", *layout)
+            return found.every_class(self.min_score, self.max_detections)
+        return decode_end_to_end(outputs, self.keypoints, self.has_angle)
 
     def detect(self, outputs: Sequence[Array], frame: Array | None = None) -> Detections:
         """The detections that are scored, best first."""

@@ -62,12 +62,7 @@ class Objects:
         else:
             layout = detector.decoder, detector.anchors, detector.keypoints, detector.has_angle
             cells = decode_yolo(outputs, detector.size, *layout)
-            scores = cells.class_scores
-            rows, classes = np.nonzero(scores > _LEAST_SHARE * scores.max())
-            best = np.argsort(-scores[rows, classes], kind="stable")[:_CANDIDATES]
-            rows, classes = rows[best], classes[best]
-            boxes, extras = cells.boxes[rows], cells.extras[rows]
-            found = Detections(boxes, scores[rows, classes], classes, extras, cells.prototypes)
+            found = cells.every_class(_LEAST_SHARE * cells.class_scores.max(), _CANDIDATES)
         found = replace(found, boxes=found.boxes.astype(float), scores=found.scores.astype(float))
         found = found.take((found.scores > 0) & (areas(found.boxes) > 0))
         return found.take(np.argsort(-found.scores, kind="stable")[:_CANDIDATES])

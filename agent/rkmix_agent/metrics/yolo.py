@@ -6,6 +6,7 @@ The outputs' shapes tell the first two apart. A shape that fits none raises Valu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,13 @@ YOLOV5_ANCHORS = (
     (30, 61, 62, 45, 59, 119),
     (116, 90, 156, 198, 373, 326),
 )
+# The model zoo's layouts that a split can have: the decoder of each, and whether it has angles.
+HEAD_LAYOUTS = {
+    "yolov8": ("yolov8", False),
+    "yolov5": ("yolov5", False),
+    "yolov8-obb": ("yolov8", True),
+}
+BOX_CHANNELS = 64  # of a head that joins boxes and scores
 _SUM_ROUNDING = 0.01  # how far INT8 can put the sum of a place's scores below the best of them
 
 
@@ -41,6 +49,14 @@ class Candidates:
             self.boxes[kept], scores[kept], classes, self.extras[kept], self.prototypes
         )
 
+    def every_class(self, min_score: float, limit: int) -> Detections:
+        """Best first. A box comes once for each class that it may be."""
+        rows, classes = np.nonzero(self.class_scores > min_score)
+        best = np.argsort(-self.class_scores[rows, classes], kind="stable")[:limit]
+        rows, classes = rows[best], classes[best]
+        scores = self.class_scores[rows, classes]
+        return Detections(self.boxes[rows], scores, classes, self.extras[rows], self.prototypes)
+
 
 def decode_yolo(
     outputs: Sequence[Array],
@@ -56,6 +72,9 @@ def decode_yolo(
     Split heads leave out the places that score no more than `min_score`, before any box is decoded.
     """
     has_anchors = decoder == "yolov5"
+    extra_count = 1 if has_angle else math.prod(keypoints)
+    if decoder == "yolov8" and are_joined_heads([each.shape for each in outputs], extra_count):
+        return _joined_heads(outputs, size, extra_count, has_angle, min_score)
     if sum(output.ndim == 3 for output in outputs) == 1:
         return _joined(outputs, size, decoder, keypoints, has_angle)
     if has_angle or keypoints[0]:
@@ -74,6 +93,16 @@ def decode_yolo(
         raise ValueError(f"{len(heads)} heads need as many rows of anchors, not {len(anchors)}")
     boxes, scores, coefficients = (np.concatenate(column) for column in zip(*parts))
     return Candidates(boxes, scores, coefficients, prototypes)
+
+
+def are_joined_heads(shapes: Sequence[Sequence[int]], extra_count: int) -> bool:
+    """As the zoo cuts models of poses and oriented boxes: one map of boxes and scores for each
+    scale, and then the keypoints or angles of all places."""
+    *heads, extras = shapes
+    if not (heads and all(len(shape) == 4 and shape[1] > BOX_CHANNELS for shape in heads)):
+        return False
+    places = sum(shape[2] * shape[3] for shape in heads)
+    return math.prod(extras[1:]) == extra_count * places and extras[-1] == places
 
 
 def decode_end_to_end(
@@ -146,7 +175,7 @@ def _free_head(
     """Distances to the sides, class scores, perhaps their sum, and perhaps mask coefficients."""
     if len(head) < (3 if has_masks else 2) or len(head[0]) % 4:
         raise ValueError("each head should give 4 x bins box channels, then class scores")
-    sides, scores, last = (each.reshape(len(each), -1) for each in (head[0], head[1], head[-1]))
+    scores, last = (each.reshape(len(each), -1) for each in (head[1], head[-1]))
     if len(head) == 3 + has_masks and len(head[2]) == 1:  # no score is above their sum
         kept = np.flatnonzero(head[2] > min_score - _SUM_ROUNDING)
         scores = _probabilities(scores[:, kept])
@@ -154,15 +183,47 @@ def _free_head(
         scores = _probabilities(scores)
         kept = np.flatnonzero(scores.max(axis=0) > min_score)
         scores = scores[:, kept]
-    cells, stride = _grid(head[0], size, kept)
-    bins = sides[:, kept].reshape(4, len(sides) // 4, len(kept))
+    coefficients = last if has_masks else last[:0]
+    return _free_boxes(head[0], size, kept), scores.T, coefficients[:, kept].T
+
+
+def _joined_heads(
+    outputs: Sequence[Array],
+    size: Sequence[int],
+    extra_count: int,
+    has_angle: bool,
+    min_score: float,
+) -> Candidates:
+    """Scores are logits, keypoints are in pixels, and angles have been through a sigmoid."""
+    all_extras, start, parts = outputs[-1][0].reshape(extra_count, -1), 0, []
+    for head in (output[0] for output in outputs[:-1]):
+        logits = head[BOX_CHANNELS:].reshape(-1, head[0].size)
+        kept = np.flatnonzero(_sigmoid(logits.max(axis=0)) > min_score)
+        extras = all_extras[:, start + kept].T
+        extras = (extras - 0.25) * np.pi if has_angle else extras
+        boxes = _free_boxes(head[:BOX_CHANNELS], size, kept, extras[:, 0] if has_angle else None)
+        parts.append((boxes, _sigmoid(logits[:, kept]).T, extras))
+        start += head[0].size
+    boxes, scores, extras = (np.concatenate(column) for column in zip(*parts))
+    return Candidates(boxes, scores, extras, None)
+
+
+def _free_boxes(
+    sides: Array, size: Sequence[int], kept: Array, angles: Array | None = None
+) -> Array:
+    """From each side's distance, or its bins. An oriented box's centre turns about its cell's."""
+    cells, stride = _grid(sides, size, kept)
+    bins = sides.reshape(len(sides), -1)[:, kept].reshape(4, len(sides) // 4, len(kept))
     distances = bins[:, 0]
     if bins.shape[1] > 1:
         weights = np.exp(bins - bins.max(axis=1, keepdims=True))
         distances = np.arange(bins.shape[1], dtype=np.float32) @ weights / weights.sum(axis=1)
-    boxes = np.hstack([cells + 0.5 - distances[:2].T, cells + 0.5 + distances[2:].T])
-    coefficients = last if has_masks else last[:0]
-    return boxes * np.tile(stride, 2), scores.T, coefficients[:, kept].T
+    near, far, centres = distances[:2].T, distances[2:].T, cells + 0.5
+    if angles is not None:
+        (x, y), cos, sin = (far - near).T / 2, np.cos(angles), np.sin(angles)
+        centres += np.stack([x * cos - y * sin - x, x * sin + y * cos - y], axis=1)
+    boxes: Array = np.hstack([centres - near, centres + far]) * np.tile(stride, 2)
+    return boxes
 
 
 def _grid(head: Array, size: Sequence[int], cells: Array) -> tuple[Array, Array]:
@@ -173,4 +234,9 @@ def _grid(head: Array, size: Sequence[int], cells: Array) -> tuple[Array, Array]
 
 def _probabilities(values: Array) -> Array:
     """The zoo's heads end in a sigmoid. Others give logits, which are far below zero."""
-    return (1 + np.tanh(values / 2)) / 2 if values.min(initial=0) < -0.5 else values
+    return _sigmoid(values) if values.min(initial=0) < -0.5 else values
+
+
+def _sigmoid(logits: Array) -> Array:
+    result: Array = (1 + np.tanh(logits / 2)) / 2
+    return result

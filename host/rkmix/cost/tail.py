@@ -18,6 +18,7 @@ from rkmix.cost.terms import Demand
 from rkmix.graph.editor import Graph, Shape
 from rkmix_agent.deploy_mode import DeployMode
 from rkmix_agent.layer_table import LayerTable
+from rkmix_agent.metrics.yolo import BOX_CHANNELS
 from rkmix_agent.tail import HEADS_KEY, before_tail
 
 _CALL = Demand({"cpu.layer": 10})
@@ -77,8 +78,11 @@ def node_demand(node: onnx.NodeProto, graph: Graph) -> Demand:
 
 
 def _scan(maps: list[Shape], heads: Mapping[str, object]) -> Demand:
-    """Heads with anchors are read whole. Others have a map of each place's summed scores."""
+    """Heads with anchors are read whole, and those of oriented boxes for all their scores. Others
+    have a map of each place's summed scores."""
     scanned = maps if heads["decoder"] == "yolov5" else [shape for shape in maps if shape[1] == 1]
+    if heads["decoder"] == "yolov8-obb":
+        scanned = [(shape[1] - BOX_CHANNELS, *shape[2:]) for shape in maps[:-1]]
     decoded = _BOXES * sum(shape[1] for shape in maps)
     elements = sum(map(math.prod, scanned)) + decoded
     return Demand({"cpu.layer": _STEPS_PER_MAP * len(maps), "cpu.element": elements})

@@ -133,7 +133,9 @@ def _is_plain_head(example: Sequence[Array], decoder: str) -> bool:
     """Feature maps at several scales can have a split head's shapes, and other detectors' raw
     offsets a joined one's. Only boxes in pixels are sure enough to leave other values unread."""
     tables = [x[0] if decoder == "yolov5" else x[0].T for x in example if x.ndim == 3]
-    return len(tables) == 1 and tables[0][:, 2:4].min() >= 0 and tables[0][:, :2].max() > 2
+    if len(tables) != 1 or tables[0].shape[1] < 4:  # the zoo's oriented heads have a row of angles
+        return False
+    return bool(tables[0][:, 2:4].min() >= 0 and tables[0][:, :2].max() > 2)
 
 
 def find_grids(outputs: Sequence[SampledOutput]) -> Iterator[CellGrid]:

@@ -6,15 +6,18 @@ from importlib.util import decode_source
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
+import numpy as np
 import onnx
 
 from rkmix.inputs.config import DETECTION_KINDS, InputSettings, Resize
 from rkmix.inputs.labels import read_class_names
+from rkmix.inputs.metric_setup import is_class_scores
 from rkmix.inputs.model_inputs import dimensions
 from rkmix.inputs.workload import HostMetric, InputSpec, Workload
-from rkmix.inputs.yolo_export import read_metadata, ultralytics_metadata
+from rkmix.inputs.yolo_export import YOLO_TASKS, read_metadata, ultralytics_metadata
 from rkmix_agent.arrays import Array
 from rkmix_agent.batch import FixedBatch
+from rkmix_agent.metrics.interface import MetricSpec
 
 Task = Literal["classification", "segmentation", "detection", "other"]
 _TASKS: dict[str, Task] = {
@@ -76,8 +79,11 @@ def describe_usage(workload: Workload) -> Usage:
     workload = workload.ending.whole if workload.ending else workload
     model, settings = onnx.load(workload.model.path, format="protobuf"), workload.config.metric
     spec = workload.metric.decoding if isinstance(workload.metric, HostMetric) else workload.metric
+    if settings is None:
+        spec = _evident_metric(workload, model)
     options = dict(spec.options) if spec else {}
-    kind = settings.kind if settings else None
+    kind = settings.kind if settings else spec.kind if spec else None
+    kind = "mask-map" if options.get("masks") else kind
     task = _TASKS.get(kind or "", "other")
     names = options.pop("class_names", ()) or _given_names(workload) or read_metadata(model).names
     outputs = tuple(
@@ -104,6 +110,25 @@ def describe_usage(workload: Workload) -> Usage:
         if takes_rgb
         else None,
     )
+
+
+def _evident_metric(workload: Workload, model: onnx.ModelProto) -> MetricSpec | None:
+    """For a config with none: a classifier's, if agreement found that the only output holds class
+    scores; or a YOLO's, if Ultralytics recorded the very task that agreement found."""
+    parts = workload.agreement.options["parts"] if workload.agreement else []
+    if len(parts) != 1:
+        return None
+    options = dict(parts[0])
+    kind, [first, *others] = options.pop("kind"), model.graph.output
+    if kind == "classes" and options["holds"] != "ids" and not others:
+        sizes = [size for size in dimensions(first) if isinstance(size, int)]
+        shape = workload.batch.answer([np.empty(sizes, bool)])[0].shape
+        return MetricSpec("top1", {"k": 1, "output": 0}) if is_class_scores(shape) else None
+    is_as_exported = first.name == "output0"  # before an NMS, the boxes may be corners
+    task = YOLO_TASKS.get("mask-map" if options.get("masks") else kind)
+    if task and task == read_metadata(model).task and is_as_exported:
+        return MetricSpec(kind, options)
+    return None
 
 
 def _given_names(workload: Workload) -> list[str]:

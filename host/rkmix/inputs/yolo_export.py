@@ -12,7 +12,7 @@ from rkmix.inputs.opsets import attributes_of
 from rkmix.inputs.yolo_heads import Keypoints
 
 Value = TypeVar("Value")
-_TASKS = {"map": "detect", "mask-map": "segment", "keypoint-map": "pose", "rotated-map": "obb"}
+YOLO_TASKS = {"map": "detect", "mask-map": "segment", "keypoint-map": "pose", "rotated-map": "obb"}
 _CARRIED = ("description", "author", "version", "license", "task", "head")
 _SELECTING = ("NonMaxSuppression", "NonZero")
 
@@ -52,8 +52,8 @@ def ultralytics_metadata(
     batch, channels, *size = dimensions(model.graph.input[0])
     is_end_to_end = decoder == "end-to-end" or recorded.get("end2end") == "True"
     metadata: dict[str, Any] = {key: recorded[key] for key in _CARRIED if key in recorded}
-    if kind in _TASKS:
-        metadata.setdefault("task", _TASKS[kind])  # early releases recorded none
+    if kind in YOLO_TASKS:
+        metadata.setdefault("task", YOLO_TASKS[kind])  # early releases recorded none
     metadata |= {"kpt_shape": list(known.keypoints)} if known.keypoints else {}
     sizes = {"stride": stride, "batch": batch, "channels": channels, "imgsz": size}
     # Names as a literal, since JSON would turn their numbers into text.

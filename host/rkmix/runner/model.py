@@ -25,6 +25,7 @@ from rkmix_agent.metrics.boxes import Detections
 from rkmix_agent.metrics.detection import MeanAveragePrecision
 from rkmix_agent.metrics.interface import MetricSpec
 from rkmix_agent.metrics.segmentation import MeanIoU
+from rkmix_agent.metrics.yolo import HEAD_LAYOUTS, YOLOV5_ANCHORS
 from rkmix_agent.runtimes.diagnosis import diagnose
 from rkmix_agent.runtimes.interface import ModelError
 from rkmix_agent.runtimes.lite2 import Lite2Model
@@ -87,7 +88,7 @@ class Model:
         task, names = self.usage.task, self.usage.class_names
         if self._split and self._split.heads and task == "detection" and not self.usage.own_decoder:
             # The tail would work out every box, and the heads' decoder only those that pass.
-            detector = replace(self._detector, decoder=self._split.heads)
+            detector = for_heads(self._detector, self._split.heads, self.usage.outputs)
             return self._detect(detector, [each[:1] for each in outputs], placement, min_score)
         named = self.finish(outputs)
         outputs = list(named.values())
@@ -135,7 +136,17 @@ class Model:
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # as it was timed
-        return onnxruntime.InferenceSession(str(self.folder / "tail.onnx"), options)
+        return onnxruntime.InferenceSession((self.folder / "tail.onnx").read_bytes(), options)
+
+
+def for_heads(
+    detector: MeanAveragePrecision, layout: str, source_outputs: Sequence[Any]
+) -> MeanAveragePrecision:
+    """Finds in a split's heads what `detector` finds in the source model's outputs."""
+    if detector.decoder != "end-to-end":
+        return replace(detector, decoder=HEAD_LAYOUTS[layout][0], anchors=YOLOV5_ANCHORS)
+    rows = next(each.shape[1] for each in source_outputs if len(each.shape) == 3)
+    return replace(detector, max_detections=min(rows, detector.max_detections))
 
 
 def core_mask(mode: DeployMode, target: str) -> int:

@@ -84,6 +84,14 @@ class Boxes:
         window, inside = detection_mask(self.found, index, at.canvas, at.frame, at.original[::-1])
         return (int(window[1].start), int(window[0].start)), inside
 
+    def mask_numbers(self) -> Array:
+        """For each of the picture's pixels, the first row whose mask covers it, from 1; or 0."""
+        numbers = np.zeros(self.placement.original[::-1], np.uint16)
+        for index in reversed(range(len(self.found.scores))):
+            (left, top), inside = self.mask(index)
+            numbers[top : top + inside.shape[0], left : left + inside.shape[1]][inside] = index + 1
+        return numbers
+
     def draw(self, picture: Image.Image) -> None:
         pen, width = ImageDraw.Draw(picture), max(2, max(picture.size) // 320)
         for index, row in reversed(list(enumerate(self.rows()))):  # the best ends up on top
@@ -112,6 +120,8 @@ class Boxes:
         elif found.extras is not None and self.detector.keypoints[0]:
             points = found.extras[index].reshape(self.detector.keypoints)
             row["keypoints"] = np.hstack([to_picture(points[:, :2]), points[:, 2:]]).tolist()
+        elif self.detector.masks:
+            row["pixels"] = int(self.mask(index)[1].sum())
         return row
 
 

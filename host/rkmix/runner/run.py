@@ -15,6 +15,7 @@ from PIL import Image
 from rkmix.runner.check import check
 from rkmix.runner.model import Model
 from rkmix.runner.pictures import upright
+from rkmix.runner.results import Boxes
 from rkmix_agent.runtimes.interface import ModelError
 
 
@@ -22,6 +23,10 @@ def run(model: Model, options: argparse.Namespace) -> None:
     inputs, placement = model.prepare(options.files)
     outputs = model.infer(inputs)
     answer = model.decode(outputs, placement, options.min_score)
+    if options.masks:
+        if not (isinstance(answer, Boxes) and answer.detector.masks):
+            raise ValueError("--masks needs a model that was scored by its detections' masks")
+        Image.fromarray(answer.mask_numbers()).save(options.masks, "PNG")
     for row in answer.rows():
         print(json.dumps(row))
     if options.save:
@@ -42,14 +47,15 @@ def main(arguments: Sequence[str], folder: Path) -> int:
     add("files", nargs="*", type=Path, help="a picture or a .npy array for each input")
     add("--check", action="store_true", help="run the export's sample, and compare its outputs")
     add("--draw", type=Path, metavar="PICTURE", help="write the picture with the result on it")
+    add("--masks", type=Path, metavar="PNG", help="write each pixel's detection, by its line")
     add("--save", type=Path, metavar="NPZ", help="write the outputs")
     add("--min-score", type=float, help="of a detection; usually 0.25")
     options = parser.parse_args(arguments)
     if bool(options.files) == options.check:
         parser.error("give either the input files or --check")
-    written = {path.resolve() for path in (options.draw, options.save) if path}
+    written = {path.resolve() for path in (options.draw, options.masks, options.save) if path}
     if written.intersection(path.resolve() for path in options.files):
-        parser.error("an input would be overwritten. Give --draw or --save another name")
+        parser.error("an input would be overwritten. Give the result another name")
     try:
         with closing(Model(folder)) as model:
             if options.check:

@@ -20,7 +20,7 @@ import rkmix
 import rkmix_agent
 from rkmix.inputs.usage import InputUsage, Usage
 from rkmix.runner.check import Part
-from rkmix.store.c_header import NpuOutputs, c_header
+from rkmix.store.c_header import NpuOutputs, c_header, sample_shapes
 from rkmix.store.samples import Example
 from rkmix_agent.arrays import Array
 
@@ -52,6 +52,8 @@ def program_files(manifest: Manifest, example: Example | None) -> dict[str, byte
         **{f"c/{path.name}": path.read_text() for path in sorted((_TEMPLATES / "c").iterdir())},
         **_python_files(),
     }
+    if not outputs.need_tail:
+        del texts["c/tail.c"]  # and so the Makefile asks for no onnxruntime
     if usage.own_decoder:
         texts["runner/decoder.py"] = _with_renamed_imports(usage.own_decoder.source)
     if usage.ultralytics and not manifest.split:
@@ -68,27 +70,22 @@ def program_files(manifest: Manifest, example: Example | None) -> dict[str, byte
 
 
 def _npu_outputs(manifest: Manifest, usage: Usage) -> NpuOutputs:
-    names, batch = [each.name for each in manifest.outputs], usage.batch
-    decoder = None if usage.own_decoder else usage.decoding.get("decoder", usage.task)
-    axes, whole = batch.output_axes, [each.shape for each in usage.outputs]
-    if manifest.split:
-        axes, whole = (), [each.shape for each in manifest.outputs]
-        decoder = (manifest.split.heads or None) if decoder and usage.task == "detection" else None
-    axes = axes or (0,) * len(names)
-    shapes = [
-        tuple(size // batch.size if i == axis else size for i, size in enumerate(shape))
-        for shape, axis in zip(whole, axes, strict=True)
-    ]
-    return NpuOutputs(names, shapes, axes, decoder)
+    """A tail takes a fixed batch whole."""
+    names, split = [each.name for each in manifest.outputs], manifest.split
+    if not split:
+        return NpuOutputs(names, sample_shapes(usage))
+    heads = split.heads if usage.task == "detection" and not usage.own_decoder else ""
+    return NpuOutputs(names, [each.shape for each in manifest.outputs], heads, not heads)
 
 
 def _parts(usage: Usage, outputs: NpuOutputs, tolerance: float) -> Iterator[Part]:
-    decoder = outputs.decoder if usage.task == "detection" else None
+    is_decoded = usage.task == "detection" and not (usage.own_decoder or outputs.need_tail)
+    decoder = usage.decoding["decoder"] if is_decoded else None
     for index, shape in enumerate(outputs.shapes):
         size = math.prod(shape)
         if decoder is None:
             yield Part(index, size, 0, size, 1e-6, tolerance)
-        elif len(shape) != 3:
+        elif len(shape) != 3 or outputs.heads:
             yield Part(index, size, 0, size, 1, tolerance)
         elif decoder == "end-to-end":  # rows of like scores change places, so only those compare
             yield Part(index, shape[2], 4, 5, 1, tolerance)
@@ -154,7 +151,7 @@ def _readme(manifest: Manifest, usage: Usage, outputs: NpuOutputs) -> str:
         files=" ".join(files),
         arguments=", ".join(f'"{name}"' for name in files),
         draws=usage.task != "other" and any(each.picture for each in fed),
-        c_decodes=outputs.decoder is not None,
+        outputs=outputs,
         ultralytics=usage.ultralytics and not manifest.split,
     )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rkmix.core.variant import Variant, short_hash
 from rkmix.graph.fused_model import CONVERSION_OP, FusedModel, Range
 from rkmix.quant.grid import Grid
-from rkmix.toolkit.splitting import npu_outputs
+from rkmix.toolkit.npu_outputs import npu_outputs
 from rkmix_agent.layer_table import EDGE_OPS, LayerTable
 
 
@@ -56,8 +56,8 @@ def read_compiled(
 
     inputs = (_tensor_format(log, table, x, graph.shapes[x], span(x)) for x in graph.inputs)
     outputs = (
-        _tensor_format(log, table, x.name, x.shape, (0, 1) if x.is_sum else span(x.tensor))
-        for x in npu_outputs(fused, variant)
+        _tensor_format(log, table, name, end.shape, end.span(span))
+        for name, end in npu_outputs(fused, variant).items()
     )
 
     rows = [(row.op, row.dtype, row.is_16_bit, row.target, row.name) for row in table.rows]

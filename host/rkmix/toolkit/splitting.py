@@ -5,9 +5,8 @@ own.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,16 @@ from onnx import compose, helper, numpy_helper, version_converter
 
 from rkmix.core.variant import Variant
 from rkmix.graph.cutting import nodes_behind
-from rkmix.graph.editor import Shape
+from rkmix.graph.editor import Graph
 from rkmix.graph.fused_model import CONVERSION_OP, FusedModel
 from rkmix.graph.vendor_ops import lower_vendor_ops
+from rkmix.toolkit.npu_outputs import EndTensor, npu_outputs
 from rkmix_agent.tail import HEADS_KEY, SCORED_KEY
 from rkmix_agent.wire import agent_pb2
 
 TAIL_FILE = "tail.onnx"
 _FLOAT = onnx.TensorProto.FLOAT
+_SUREST = 1 - 1e-7  # of probabilities, since a tail's sums would make NaN of an infinite logit
 _POINTWISE: dict[str, Any] = {
     "kernel_shape": [1, 1],
     "strides": [1, 1],
@@ -31,41 +32,6 @@ _POINTWISE: dict[str, Any] = {
     "pads": [0] * 4,
     "group": 1,
 }
-
-
-@dataclass(frozen=True)
-class NpuOutput:
-    """An output of the `.rknn`: a tensor of the fused graph, or the sum of its channels."""
-
-    name: str
-    tensor: str
-    shape: Shape
-    is_sum: bool = False
-
-    @property
-    def rounded(self) -> str:
-        """The tensor whose range it has."""
-        return f"{self.name}_int8" if self.is_sum else self.tensor
-
-
-def npu_outputs(fused: FusedModel, variant: Variant) -> list[NpuOutput]:
-    graph, shapes = fused.graph, fused.graph.shapes
-    if not variant.split:
-        return [
-            NpuOutput(name, x, shapes[x])
-            for name, x in zip(fused.output_names, graph.outputs, strict=True)
-        ]
-    stem = "split"
-    while any(name.startswith(stem) for name in (*shapes, *graph.constants)):
-        stem += "_"
-    outputs: list[NpuOutput] = []
-    for tensor in variant.split:
-        shape = shapes[tensor]
-        are_scores = sum(each.shape[2:] == shape[2:] for each in outputs) == 1
-        outputs.append(NpuOutput(f"{stem}{len(outputs)}", tensor, shape))
-        if variant.heads == "yolov8" and are_scores:  # by their sum a decoder skips most places
-            outputs.append(NpuOutput(f"{stem}{len(outputs)}", tensor, (1, 1, *shape[2:]), True))
-    return outputs
 
 
 def can_split(fused: FusedModel, variant: Variant) -> bool:
@@ -89,34 +55,53 @@ def cut_model(model: onnx.ModelProto, fused: FusedModel, variant: Variant) -> No
                 del values[position]
     del graph.output[:]
     types: dict[str, Any] = {"i_dtype": "int8", "o_dtype": "float32"}
-    for output in npu_outputs(fused, variant):
-        name, shape = output.name, output.shape
-        if output.is_sum:
-            ones = np.ones(_ones_shape(fused, output), np.float32)
-            graph.initializer.append(numpy_helper.from_array(ones, f"{name}_ones"))
-            inputs = [output.tensor, f"{name}_ones"]
-            graph.node.append(
-                helper.make_node("Conv", inputs, [output.rounded], name, **_POINTWISE)
-            )
-            graph.value_info.append(helper.make_tensor_value_info(output.rounded, _FLOAT, shape))
+    for name, end in npu_outputs(fused, variant).items():
+        for added in end.added():
+            _add_layer(graph, added)
         graph.node.append(
-            helper.make_node(CONVERSION_OP, [output.rounded], [name], f"{name}_cvt", **types)
+            helper.make_node(CONVERSION_OP, [end.name], [name], f"{name}_cvt", **types)
         )
-        graph.output.append(helper.make_tensor_value_info(name, _FLOAT, shape))
+        graph.output.append(helper.make_tensor_value_info(name, _FLOAT, end.shape))
 
 
-def _ones_shape(fused: FusedModel, output: NpuOutput) -> list[int]:
-    return [1, fused.graph.shapes[output.tensor][1], 1, 1]
+def _add_layer(graph: onnx.GraphProto, end: EndTensor) -> None:
+    name, inputs = _layer_name(end), [each.name for each in end.inputs]
+    settings: dict[str, Any] = {"axis": end.axis} if end.op == "Concat" else {}
+    if end.op == "Conv":
+        settings, ones = _POINTWISE, np.ones(_ones_shape(end), np.float32)
+        inputs.append(f"{name}_ones")
+        graph.initializer.append(numpy_helper.from_array(ones, inputs[-1]))
+    elif end.op == "Reshape":
+        inputs.append(f"{name}_shape")
+        graph.initializer.append(numpy_helper.from_array(np.array(end.shape), inputs[-1]))
+    graph.node.append(helper.make_node(end.op, inputs, [end.name], name, **settings))
+    graph.value_info.append(helper.make_tensor_value_info(end.name, _FLOAT, end.shape))
+
+
+def _layer_name(end: EndTensor) -> str:
+    return end.name.removesuffix("_int8")
+
+
+def _ones_shape(total: EndTensor) -> list[int]:
+    return [1, total.inputs[0].shape[1], 1, 1]
 
 
 def output_parameters(table: dict[str, Any], fused: FusedModel, variant: Variant) -> dict[str, Any]:
-    """The entries that the new outputs need in a table of ranges."""
+    """The entries that the new outputs need in the cfg. Step 2 gives a tensor a new scale only
+    where its range there differs from the pickle's."""
+    entries = _new_entries(table, fused, variant)
+    for end in npu_outputs(fused, variant).values():
+        if end.op and (span := end.span(lambda x: (table[x]["min"][0], table[x]["max"][0]))):
+            entries[end.name] |= {"min": [span[0]], "max": [span[1]]}
+    return entries
+
+
+def _new_entries(table: dict[str, Any], fused: FusedModel, variant: Variant) -> dict[str, Any]:
     entries: dict[str, Any] = {}
-    for output in npu_outputs(fused, variant):
-        entry = _unit_range() if output.is_sum else deepcopy(table[output.tensor])
-        entries[output.name] = entry | {"dtype": "float32", "scale": [], "zero_point": []}
-        if output.is_sum:  # the range clips it at 1, as the model zoo does
-            entries[output.rounded] = _unit_range()
+    for name, end in npu_outputs(fused, variant).items():
+        entry = _unit_range() if end.op else deepcopy(table[end.name])
+        entries[name] = entry | {"dtype": "float32", "scale": [], "zero_point": []}
+        entries |= {added.name: _unit_range() for added in end.added()}
     return entries
 
 
@@ -131,13 +116,13 @@ def cut_data(data: Any, fused: FusedModel, variant: Variant) -> None:
     ends = data["inputs_meta"]["attrs"]
     for name in fused.output_names:
         del ends[name]
-    entries = output_parameters(data["quant_tab"], fused, variant)
-    for index, output in enumerate(npu_outputs(fused, variant)):
-        form = {"shape": list(output.shape), "dtype": "float32", "layout": "nchw"}
-        ends[output.name] = {"is_output": True, "idx": index} | form
-        if output.is_sum:
-            weights = {"qmethod": "channel", "shape": _ones_shape(fused, output)}
-            entries[f"{output.name}_ones"] = _unit_range() | weights
+    entries = _new_entries(data["quant_tab"], fused, variant)
+    for index, (name, end) in enumerate(npu_outputs(fused, variant).items()):
+        form = {"shape": list(end.shape), "dtype": "float32", "layout": "nchw"}
+        ends[name] = {"is_output": True, "idx": index} | form
+        if end.op == "Conv":
+            weights = {"qmethod": "channel", "shape": _ones_shape(end)}
+            entries[f"{_layer_name(end)}_ones"] = _unit_range() | weights
     for name, entry in entries.items():
         data["quant_tab"][name] = entry | {"name": name}
 
@@ -147,17 +132,46 @@ def tail_model(fused: FusedModel, variant: Variant) -> onnx.ModelProto:
     graph = fused.editable_graph()
     lower_vendor_ops(graph)
     outputs = npu_outputs(fused, variant)
-    given = {fused.source_name(each.tensor): each.name for each in outputs if not each.is_sum}
-    nodes = [helper.make_node("Identity", [name], [tensor]) for tensor, name in given.items()]
-    nodes += nodes_behind(graph.nodes, graph.outputs, given)
-    graph.shapes |= {each.name: each.shape for each in outputs}
-    model = graph.extract(nodes, (each.name for each in outputs), graph.outputs)
+    nodes = [node for name, end in outputs.items() for node in _undo(fused, graph, name, end)]
+    nodes += nodes_behind(graph.nodes, graph.outputs, set(map(fused.source_name, variant.split)))
+    graph.shapes |= {name: end.shape for name, end in outputs.items()}
+    model = graph.extract(nodes, outputs, graph.outputs)
     for node in model.graph.node:
         node.ClearField("name")  # a lowered operator's nodes share one
     if variant.heads:
         heads = {"decoder": variant.heads, "size": picture_size(fused)}
         helper.set_model_props(model, {HEADS_KEY: json.dumps(heads)})
     return model
+
+
+def _undo(fused: FusedModel, graph: Graph, given: str, end: EndTensor) -> Iterator[onnx.NodeProto]:
+    """From `given`, which holds `end`, back to the tensors of the fused graph."""
+
+    def constant(value: Any, dtype: type = np.int64) -> str:
+        return graph.add_constant(f"{given}_c", np.array(value, dtype))
+
+    if not end.op:
+        yield helper.make_node("Identity", [given], [fused.source_name(end.name)])
+    start = 0
+    for index, source in enumerate(end.inputs if end.op != "Conv" else ()):
+        part = f"{given}_{index}"
+        if end.op == "Sigmoid":
+            one, limits = constant(1, np.float32), (1e-30, _SUREST)
+            share, rest, odds = (f"{part}_{step}" for step in ("share", "rest", "odds"))
+            yield helper.make_node(
+                "Clip", [given, *(constant(x, np.float32) for x in limits)], [share]
+            )
+            yield helper.make_node("Sub", [one, share], [rest])
+            yield helper.make_node("Div", [share, rest], [odds])
+            yield helper.make_node("Log", [odds], [part])
+        elif end.op == "Reshape":
+            yield helper.make_node("Reshape", [given, constant(source.shape)], [part])
+        else:
+            stop = start + source.shape[end.axis]
+            bounds = (constant([each]) for each in (start, stop, end.axis))
+            yield helper.make_node("Slice", [given, *bounds], [part])
+            start = stop
+        yield from _undo(fused, graph, part, source)
 
 
 def with_ending(tail: onnx.ModelProto | None, ending: onnx.ModelProto) -> onnx.ModelProto:

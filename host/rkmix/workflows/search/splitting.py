@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from rkmix.cost.unit_costs import price_units
 from rkmix.graph.cutting import last_feature_maps
 from rkmix.graph.editor import Shape
 from rkmix.graph.fused_model import FusedModel
+from rkmix.inputs.yolo_heads import holds_detection_rows
 from rkmix.quant.rounding import Rounding
 from rkmix.search.budget import Budget
 from rkmix.search.split import (
@@ -29,14 +31,17 @@ from rkmix.search.split import (
 from rkmix.search.strategies.interface import Result, Rounds
 from rkmix.store.records import Plan
 from rkmix.toolkit.bases import BaseStore
+from rkmix.toolkit.npu_outputs import npu_outputs
 from rkmix.toolkit.splitting import picture_size, tail_bytes, tail_model
 from rkmix.toolkit.step_data import has_plain_data
 from rkmix_agent.arrays import Array
 from rkmix_agent.deploy_mode import DeployMode
-from rkmix_agent.metrics.yolo import decode_yolo
+from rkmix_agent.metrics.boxes import Detections
+from rkmix_agent.metrics.yolo import HEAD_LAYOUTS, Candidates, decode_end_to_end, decode_yolo
 from rkmix_agent.tail import before_tail
 
-_MAX_MAPS_PER_SCALE = 3  # boxes, scores and mask coefficients
+_MAX_MAPS_PER_SCALE = 3  # boxes, scores and mask coefficients or angles
+_TOLERANCE: dict[str, Any] = {"rtol": 1e-4, "atol": 1e-2}
 
 
 def split_rounds(
@@ -56,7 +61,11 @@ def split_rounds(
         return
     costs = split_costs(plan, bases.rounding(problem.base), profile, mode)
     lifted = nearest_result(known, budget).variant.lifted
-    cuts = candidate_cuts(bases.fused(problem.base), costs, lifted, profile, bases.has_ending)
+    fused = bases.fused(problem.base)
+    heads = None if bases.has_ending else heads_layout(fused)
+    if heads and not set(heads.split).isdisjoint(problem.forced):  # they would have to stay INT8
+        heads = None
+    cuts = candidate_cuts(fused, costs, lifted, profile, heads)
     whole = replace(
         problem, costs=price_units(problem.graph, plan.narrow, plan.wide, profile, mode)
     )
@@ -86,15 +95,14 @@ def candidate_cuts(
     costs: SplitCosts,
     lifted: Sequence[str],
     profile: CostProfile,
-    has_ending: bool,
+    heads: Variant | None,
 ) -> list[Cut]:
     """A YOLO's heads, whose decoding is far cheaper than the sum of its layers. For any other
     model, the cheapest cut in INT8 and with these units lifted."""
     if not has_plain_data(fused):
         return []
-    found = None if has_ending else heads_layout(fused)
-    variants = [found] if found else []
-    if not found:
+    variants = [heads] if heads else []
+    if not heads:
         cuts = dict.fromkeys(cheapest_cut(fused.units, costs, each) for each in ((), lifted))
         variants = [Variant(split=tensors) for tensors in cuts if tensors]
     return [Cut(v.split, tail_ms(tail_model(fused, v), profile), v.heads) for v in variants]
@@ -116,21 +124,13 @@ def heads_layout(fused: FusedModel) -> Variant | None:
     counts = {len(scale) for scale in scales}
     if len(counts) != 1 or max(counts) > _MAX_MAPS_PER_SCALE:
         return None
-    random = np.random.default_rng(0)
-    values = {name: random.random(graph.shapes[name], np.float32) for name in maps}
-    try:
-        tail = open_session(tail_bytes(tail_model(fused, Variant(split=tuple(maps)))), False)
-        names = [each.name for each in tail.get_inputs()]
-        outputs = tail.run(None, dict(zip(names, values.values(), strict=True)))
-    except SESSION_ERRORS:
-        return None
-    if not any(output.ndim == 3 for output in outputs):  # it ends in its heads already
-        return None
     for order in permutations(range(max(counts))):
         split = (*(scale[place] for scale in scales for place in order), *prototypes)
-        for decoder in ("yolov8", "yolov5"):
-            if _decode_alike([values[x] for x in split], outputs, picture_size(fused), decoder):
-                return Variant(split=split, heads=decoder)
+        for layout, (_, has_angle) in HEAD_LAYOUTS.items():
+            variant = Variant(split=split, heads=layout)
+            fits = not has_angle or (len(order) == _MAX_MAPS_PER_SCALE and not prototypes)
+            if fits and _decodes_as_its_tail(fused, variant):
+                return variant
     return None
 
 
@@ -140,14 +140,40 @@ def _signature(fused: FusedModel, tensor: str) -> tuple[int, str]:
     return fused.graph.shapes[tensor][1], producer.op_type if producer else ""
 
 
-def _decode_alike(
-    heads: Sequence[Array], outputs: Sequence[Array], size: Sequence[int], decoder: str
-) -> bool:
+def _decodes_as_its_tail(fused: FusedModel, variant: Variant) -> bool:
+    """On random outputs of the NPU. Some places are high in every channel, as an object's are."""
+    random, size = np.random.default_rng(0), picture_size(fused)
+    heads = {
+        name: random.random(end.shape, np.float32) * random.random(end.shape[2:], np.float32)
+        for name, end in npu_outputs(fused, variant).items()
+    }
+    decoder, has_angle = HEAD_LAYOUTS[variant.heads]
     try:
-        own, theirs = (vars(decode_yolo(each, size, decoder)) for each in (heads, outputs))
-    except ValueError:
+        own = decode_yolo(list(heads.values()), size, decoder, has_angle=has_angle)
+        outputs = open_session(tail_bytes(tail_model(fused, variant)), False).run(None, heads)
+        if sum(output.ndim == 3 for output in outputs) != 1:  # it may end in its heads already
+            return False
+        if variant.heads == "yolov8" and any(map(holds_detection_rows, outputs)):
+            return _are_best_rows(decode_end_to_end(outputs), own)
+        forms = [decoder, *(["yolov8-corners"] if variant.heads == "yolov8" else [])]
+        tables = [decode_yolo(outputs, size, form, has_angle=has_angle) for form in forms]
+    except (ValueError, *SESSION_ERRORS):
         return False
-    pairs = [(own[name], theirs[name]) for name in own if own[name] is not theirs[name]]
-    return all(
-        np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=1e-4, atol=1e-2) for a, b in pairs
+    return any(all(map(_are_alike, vars(own).values(), vars(x).values())) for x in tables)
+
+
+def _are_best_rows(rows: Detections, own: Candidates) -> bool:
+    """An end-to-end head keeps the best pairs of a place and a class. Like scores may swap."""
+    ours, theirs = (
+        np.column_stack([each.boxes, each.scores, each.classes, np.asarray(each.extras)])
+        for each in (own.every_class(0, len(rows.scores)), rows)
     )
+    if ours.shape != theirs.shape or not _are_alike(own.prototypes, rows.prototypes):
+        return False
+    return all(np.isclose(ours, row, **_TOLERANCE).all(axis=1).any() for row in theirs)
+
+
+def _are_alike(first: Array | None, second: Array | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.shape == second.shape and np.allclose(first, second, **_TOLERANCE)

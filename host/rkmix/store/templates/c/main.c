@@ -5,11 +5,12 @@
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 #include "program.h"
 
 static const char USAGE[] = "give a picture or a .npy file for each input, or --check.\n"
-                            "Options: --min-score SCORE, --export FOLDER";
+                            "Options: --min-score SCORE, --masks PNG, --export FOLDER";
 static const char *folder;
 
 static const char *in_export(const char *format, int number) {
@@ -27,6 +28,11 @@ static char *read_file(const char *path, size_t *size) {
     if (fread(content, 1, *size, file) != *size) err(BAD_INPUT, "%s", path);
     fclose(file);
     return content;
+}
+
+static int are_one_file(const char *first, const char *second) {
+    struct stat a, b;
+    return !stat(first, &a) && !stat(second, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
 /* Axes of size 1 may be missing. Any other difference is refused, since nothing is converted. */
@@ -82,20 +88,24 @@ static int check(void) {
 }
 
 int main(int count, char **arguments) {
-    static const struct option OPTIONS[] = {{"check", 0, 0, 'c'}, {"min-score", 1, 0, 'm'}, {"export", 1, 0, 'e'}, {0}};
-    char *program = realpath("/proc/self/exe", NULL), *rest = "";
+    static const struct option OPTIONS[] = {{"check", 0, 0, 'c'}, {"min-score", 1, 0, 'm'}, {"masks", 1, 0, 'k'}, {"export", 1, 0, 'e'}, {0}};
+    char *program = realpath("/proc/self/exe", NULL), *rest = "", *masks = NULL;
     folder = program ? dirname(dirname(program)) : "..";
     int checks = 0, fed = 0, is_placed = 0;
     float min_score = MIN_SCORE;
     for (int option; (option = getopt_long(count, arguments, "", OPTIONS, NULL)) != -1;) {
         if (option == 'c') checks = 1;
         if (option == 'm') min_score = strtof(optarg, &rest);
+        if (option == 'k') masks = optarg;
         if (option == 'e') folder = optarg;
         if (option == '?' || *rest) errx(BAD_INPUT, USAGE);
     }
     for (int i = 0; i < COUNT(INPUTS); i++) fed += !INPUTS[i].value;
     if (count - optind != (checks ? 0 : fed)) errx(BAD_INPUT, USAGE);
     if (checks && !PART_COUNT) errx(BAD_INPUT, "this export has no sample, since its search kept none");
+    if (masks && !HAS_MASKS) errx(BAD_INPUT, "--masks needs a model that was scored by its detections' masks");
+    for (int i = optind; masks && i < count; i++)
+        if (are_one_file(masks, arguments[i])) errx(BAD_INPUT, "an input would be overwritten. Give the result another name");
 
     void *inputs[COUNT(INPUTS)];
     Placement first, later;
@@ -117,9 +127,22 @@ int main(int count, char **arguments) {
     char *model = read_file(in_export("model.rknn", 0), &size);
     npu_open(model, size);
     free(model);
-    npu_run(inputs); /* an application repeats this and print_result for each frame */
-    if (!checks) print_result(is_placed ? &first : NULL, min_score);
+#if TAIL_OUTPUT_COUNT
+    model = read_file(in_export("tail.onnx", 0), &size);
+    tail_open(model, size);
+    free(model);
+#endif
+
+    npu_run(inputs); /* an application repeats the steps from here to print_result for each frame */
+#if TAIL_OUTPUT_COUNT
+    tail_run();
+#endif
+    if (!checks) print_result(is_placed ? &first : NULL, min_score, masks);
+
     int passed = !checks || check();
+#if TAIL_OUTPUT_COUNT
+    tail_close();
+#endif
     npu_close();
     for (int i = 0; i < COUNT(INPUTS); i++) free(inputs[i]);
     return passed ? 0 : CHECK_FAILED;

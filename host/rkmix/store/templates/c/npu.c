@@ -64,7 +64,7 @@ static void open_input(int index) {
 static void open_output(int index) {
     rknn_tensor_attr *attr = &outputs[index].attr;
     query(&outputs[index], RKNN_QUERY_OUTPUT_ATTR, index);
-    if (attr->n_elems != MODEL_OUTPUTS[index].count * BATCH)
+    if (attr->n_elems != MODEL_OUTPUTS[index].count * NPU_OUTPUT_BATCH)
         errx(BAD_INPUT, "model.rknn is not the model that model.h describes. Export it again");
     int converts = !ZERO_COPY || attr->type == RKNN_TENSOR_INT8 || attr->type == RKNN_TENSOR_FLOAT16;
     if (!RAW_OUTPUTS && converts) {
@@ -157,13 +157,13 @@ void npu_read(int output, size_t start, size_t count, float *values) {
     const uint32_t *dims = tensor->attr.dims;
     const Output *shape = &MODEL_OUTPUTS[output];
     while (count) {
-        size_t at = start / shape->run * shape->run * BATCH + start % shape->run, step = 1;
+        size_t at = start / shape->run * shape->run * NPU_OUTPUT_BATCH + start % shape->run, step = 1;
         size_t length = MIN(count, shape->run - start % shape->run);
         int is_blocked = tensor->attr.fmt == RKNN_TENSOR_NC1HWC2;
         if (is_blocked || (ZERO_COPY && tensor->attr.fmt == RKNN_TENSOR_NHWC)) {
             /* Channels lie side by side, in blocks of `step`. */
             size_t plane = is_blocked ? dims[2] * dims[3] : dims[1] * dims[2];
-            size_t channels = shape->count * BATCH / dims[0] / plane, blocks = is_blocked ? dims[1] : 1;
+            size_t channels = shape->count * NPU_OUTPUT_BATCH / dims[0] / plane, blocks = is_blocked ? dims[1] : 1;
             size_t item = at / plane / channels, channel = at / plane % channels, cell = at % plane;
             step = dims[is_blocked ? 4 : 3];
             length = MIN(length, plane - cell);
