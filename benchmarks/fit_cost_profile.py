@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.published_layers import relu_layers
-from benchmarks.published_networks import PUBLISHED, TARGETS, rebuild
+from benchmarks.published_networks import PUBLISHED, TARGETS, UNFITTED, rebuild
 from rkmix.cost import terms
 from rkmix.cost.fit import Observation, fit, layer_observations, run_observation
 from rkmix.cost.model import predict
@@ -226,10 +226,9 @@ def main() -> None:
     files = dict(pair.split("=", 1) for pair in arguments.onnx)
     names = [name for name, network in PUBLISHED.items() if network.graph or name in files]
     with tempfile.TemporaryDirectory() as scratch:
-        rebuilt = {
-            target: rebuild(names, target, files, arguments.builds or Path(scratch))
-            for target in {SHIPPED_TARGET, *arguments.targets}
-        }
+        builds, targets = arguments.builds or Path(scratch), {SHIPPED_TARGET, *arguments.targets}
+        rebuilt = {target: rebuild(names, target, files, builds) for target in targets}
+        unfitted = {target: rebuild(UNFITTED, target, {}, builds) for target in arguments.targets}
     families = {"", *(PUBLISHED[name].family for name in names)}  # "" leaves out nothing
     rk3588 = {
         family: fit_to(sources, rebuilt[SHIPPED_TARGET], folder, family)
@@ -241,6 +240,10 @@ def main() -> None:
         if target != SHIPPED_TARGET:
             without = {f: fit_other_chip(rk3588[f], rebuilt[target], target, f) for f in families}
         shipped = replace(without[""], error=report_runs(rebuilt[target], target, without))
+        for name, table in unfitted[target].items():
+            published = UNFITTED[name].run_ms(target)
+            error = predict(table, shipped, ONE_CORE).run_ms / published - 1
+            print(f"{name + ', never fitted':28}{published:10.2f}{error:+9.1%}")
         if arguments.write:
             package = Path(__file__).parents[1] / "host" / "rkmix" / "cost"
             (package / f"{target}.json").write_bytes(profile_json(shipped))

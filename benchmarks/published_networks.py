@@ -78,6 +78,12 @@ PUBLISHED = {
     "ppocrv4_det": Published("ppocr", (50.7, 64.3, 22.1), size=(480, 480)),
     "ppocrv4_rec": Published("ppocr", (73.9, 96.8, 19.5), size=(48, 320), quantized=False),
 }
+# These took no part in any fit, nor in choosing the formula.
+UNFITTED = {
+    "yolov5m": Published("yolov5", (20.9, 23.7, 8.6), partial(yolov5, 48, 2)),
+    "yolov8m": Published("yolov8", (16.2, 16.7, 6.5), partial(_V8, 48, 2, widest=576)),
+    "yolov10s": Published(_V11, (33.8, 39.9, 10.3), partial(ultralytics, 10, 32)),
+}
 
 
 def build(network: Published, model: onnx.ModelProto, target: str, builders: Builders) -> str:
@@ -106,7 +112,7 @@ def rebuild(
     root.mkdir(parents=True, exist_ok=True)
     with closing(LocalBuilders()) as builders:
         for name in names:
-            network, log = PUBLISHED[name], root / f"{target}-{name}.txt"
+            network, log = (PUBLISHED | UNFITTED)[name], root / f"{target}-{name}.txt"
             if not log.exists():
                 model = network.graph() if network.graph else onnx.load(files[name])
                 log.write_text(build(network, model, target, builders), encoding="utf-8")

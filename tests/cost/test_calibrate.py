@@ -30,7 +30,8 @@ def test_a_calibrated_profile_predicts_a_network_that_it_never_saw(tmp_path, mon
     with simulated_board(tmp_path, costs.layer_ms, costs.input_ms, costs.output_ms, noise=0.03):
         result = CliRunner().invoke(build_app(), ["board", "calibrate", "simulated", "--json"])
     assert result.exit_code == 0, result.exception
-    assert json.loads(result.stdout)["skipped"] == []
+    printed = json.loads(result.stdout)
+    assert (printed["skipped"], len(printed["warnings"])) == ([], 1)  # not one for each probe
     profile = load_profile("simulated")
     assert profile.core_masks == ("0", "0_1_2") and profile.versions["driver"] == "0.9.8"
     assert {"exDataConvert", "exSDPAttention", "Add (CPU)", "Add (GPU)"} < {*profile.measured_ops}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, sparse
+from threadpoolctl import threadpool_limits
 
 from rkmix.cost import model, terms
 from rkmix.cost.profile import CostProfile
@@ -117,14 +118,15 @@ def fit(prior: CostProfile, observations: Sequence[Observation], *, one_board: b
     Measurements of `one_board` also yield corrections, for what the formula misses on it.
     """
     problem = _LeastSquares(prior, [seen for seen in observations if seen.demands], one_board)
-    solution = optimize.least_squares(
-        problem.residuals,
-        np.zeros(len(problem.spreads)),
-        problem.jacobian,
-        bounds=(-_LIMIT, _LIMIT),
-        ftol=1e-4,
-        max_nfev=60,
-    )
+    with threadpool_limits(1, "blas"):  # on such small matrices, threads only wait for each other
+        solution = optimize.least_squares(
+            problem.residuals,
+            np.zeros(len(problem.spreads)),
+            problem.jacobian,
+            bounds=(-_LIMIT, _LIMIT),
+            ftol=1e-4,
+            max_nfev=60,
+        )
     prices, corrections = problem.unpack(solution.x[:, None])
     return replace(prior, coefficients=_rounded(prices), corrections=_rounded(corrections))
 

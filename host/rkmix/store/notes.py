@@ -29,9 +29,11 @@ def run_notes(results: Results, pick: Pick, budget: Budget) -> Iterator[str]:
         if trial.error:
             yield f"{trial.id} ({precision_of(trial)}) failed: {trial.error}."
     fp16 = results.baseline("fp16")
-    if pick.misses and fp16 and fp16.accuracy and fp16.accuracy.drop.low > _NOTABLE_GAP:
+    # A loss that the simulator does not share is the board's, and has its own note below.
+    seen = fp16 and (fp16.simulated or fp16.accuracy)
+    if pick.misses and seen and seen.drop.low > _NOTABLE_GAP:
         yield (
-            f"Plain FP16 loses {fp16.accuracy.drop.points:.2f} points too, so INT8 is not the only "
+            f"Plain FP16 loses {seen.drop.points:.2f} points too, so INT8 is not the only "
             "cause: either values overflow FP16, which `rkmix analyze` shows, or the toolkit "
             "mistranslates a layer, which ending the model earlier with model.outputs can find."
         )

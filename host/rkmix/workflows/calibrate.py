@@ -14,6 +14,7 @@ from rkmix.errors import BenchError, InputError
 from rkmix.progress import SILENT, Progress
 from rkmix.workflows.probe_timing import measure_probes
 from rkmix_agent.deploy_mode import DeployMode
+from rkmix_agent.timing import Timing
 
 _STATUS_SECONDS = 15
 
@@ -34,7 +35,7 @@ class Calibration:
     path: Path
     probes: tuple[ProbeResult, ...]
     skipped: tuple[str, ...]
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...]  # of the least certain timing
 
 
 def calibrate_board(name: str, *, progress: Progress = SILENT) -> Calibration:
@@ -72,5 +73,9 @@ def calibrate_board(name: str, *, progress: Progress = SILENT) -> Calibration:
             for build, timing in timed
         ),
         skipped=tuple(skipped),
-        warnings=tuple(dict.fromkeys(text for _, timing in timed for text in timing.warnings)),
+        warnings=max((timing for _, timing in timed), key=_doubt).warnings,
     )
+
+
+def _doubt(timing: Timing) -> tuple[bool, float]:
+    return timing.disturbed, (timing.total.high - timing.total.low) / timing.total.p50
