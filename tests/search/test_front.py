@@ -52,6 +52,12 @@ def test_picking(budget, expected):
     assert (chosen.point.id, chosen.misses) == (expected, ())
 
 
+def test_of_variants_that_are_all_but_equally_fast_the_most_accurate_is_picked():
+    points = [point("edge", 2, 0.9), point("safe", 2.01, 0.5), point("slower", 2.03, 0.1)]
+    assert pick(points, Budget()).point.id == "safe"
+    assert pick(points, Budget(max_drop=1, max_latency=2.005)).point.id == "edge"
+
+
 def test_the_nearest_is_shown_when_nothing_fits():
     chosen = pick(POINTS, Budget(max_latency=1.2, max_drop=1))
     assert chosen.point.id == "mix"

@@ -12,6 +12,7 @@ from rkmix.search.estimate import Estimate
 _ROUNDING = 1e-9
 # With a bound under this share of the limit, only luck can put the observed drop over it.
 _CLEARLY_SAFE = 0.25
+_AS_FAST = 1.01  # neither a model nor a board tells times apart more closely
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,12 @@ def pick(points: Sequence[Point], budget: Budget) -> Pick:
         speed, accuracy = point.cost_ms, _drop(point, budget)
         return (excess, speed, accuracy) if budget.wants_speed else (excess, accuracy, speed)
 
-    return judge(min(points, key=rank), budget)
+    best = min(points, key=rank)
+    if budget.wants_speed and not _excesses(best, budget):
+        as_fast = (x for x in points if x.cost_ms <= _AS_FAST * best.cost_ms)
+        passed = (x for x in as_fast if not _excesses(x, budget))
+        best = min(passed, key=lambda point: (_drop(point, budget), point.cost_ms))
+    return judge(best, budget)
 
 
 def judge(point: Point, budget: Budget) -> Pick:
