@@ -23,6 +23,7 @@ from rkmix.search.strategies.interface import ROUND_SIZE, Ledger, Result, Rounds
 DEFAULT_TRIALS = 8
 # Points of drop for each unit of fake-quant loss, until a measurement says otherwise.
 _PRIOR_POINTS_PER_LOSS = 60.0
+_HOPELESS = 20  # a variant that would lose this many times the limit is not worth a trial
 # A gap of less than this share of the latency is within the error of any model or board.
 _CLOSE_ENOUGH = 0.04
 _AIMS = (0.95, 0.75, 0.85, 0.65)  # of the limit on the drop; the last two stand in for repeats
@@ -43,6 +44,8 @@ class _CutSearch:
     def rounds(self) -> Rounds:
         ledger = self._ledger
         fastest = self._model.hull[0]
+        if self._budget.max_latency is None:
+            fastest = self._fastest_with_loss(_HOPELESS * self._drop_limit / _PRIOR_POINTS_PER_LOSS)
         loss = min(self._drop_limit / _PRIOR_POINTS_PER_LOSS, self._model.loss(fastest) / 2)
         options = [fastest, self._fastest_with_loss(loss)]
         if self._budget.max_latency is not None:
