@@ -54,7 +54,8 @@ def run_plain_optuna(config: Path) -> PlainResult:
 def _search(workload: Workload, builders: Builders, scratch: Path) -> PlainResult:
     scoring, settings = Scoring.of(workload, scratch), workload.config.search
     bases, narrowing = BaseStore(scratch / "bases"), settings.narrowing
-    tuner = Quantizer(scoring.source, bases, builders, scratch, settings).tuner(Base())
+    quantizer = Quantizer(scoring.source, bases, builders, scratch, settings)
+    tuner = quantizer.tuner(Base())
     samples = scoring.prepare(workload.validation).samples
     feeds = scoring.source.feeds[:16]
     cosines = measure_layers(tuner.rounding, Tuning(), narrowing, feeds).degradation
@@ -64,7 +65,9 @@ def _search(workload: Workload, builders: Builders, scratch: Path) -> PlainResul
         lifted = tuple(
             name for name in candidates if trial.suggest_categorical(name, [False, True])
         )
-        build = build_variant(Variant(Base(), lifted), bases, builders, scratch / "build", samples)
+        build = build_variant(
+            Variant(Base(), lifted), quantizer, builders, scratch / "build", samples
+        )
         tallies = list(map(scoring.tally, samples, build.simulated))
         return sum(split_ms(build.table)), scoring.summarise(samples, tallies).points
 

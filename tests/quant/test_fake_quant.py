@@ -32,7 +32,7 @@ def test_whole_models_give_the_simulator_s_outputs(quantizer_for, model, base):
     )
     tuner = quantizer.tuner(base)
     probe = tuner.fake_quant.probe(
-        tuner.rounding.variant_quantizers(variant.lifted, quantizer.bases.tuning(base))
+        tuner.rounding.variant_quantizers(variant.lifted, quantizer.bases.variant_tuning(variant))
     )
     found = [probe(tuner.fake_quant.checkpoint(feed))[0] for feed in quantizer.source.feeds[:4]]
     assert share_equal(found, [outputs[0] for outputs in build.simulated]) > 0.99

@@ -72,7 +72,7 @@ def test_the_toolkit_builds_the_levelled_weights_from_a_reopened_store(quantizer
     """The last leaves one convolution with a level on its output but none on its input."""
     variant, samples = Variant(TUNED, lifted), quantizer.workload.validation[:4]
     build = quantizer.build(variant, tmp_path / "build", samples)
-    found = fake_quant_outputs(quantizer, lifted, quantizer.bases.tuning(TUNED), samples)
+    found = fake_quant_outputs(quantizer, lifted, quantizer.bases.variant_tuning(variant), samples)
     assert share_equal(found, [outputs[0] for outputs in build.simulated]) > (
         0.7 if lifted else 0.95
     )

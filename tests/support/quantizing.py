@@ -14,4 +14,4 @@ class WorkloadQuantizer(Quantizer):
 
     def build(self, variant, folder, samples=()):
         self.fused(variant.base)
-        return build_variant(variant, self.bases, self._builders, folder, samples)
+        return build_variant(variant, self, self._builders, folder, samples)

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from rkmix.core.files import write_atomically
 from rkmix.errors import InputError
 
-FORMAT_VERSION = 2  # of run folders and exports
+FORMAT_VERSION = 3  # of run folders and exports
 Record = TypeVar("Record")
 
 

@@ -10,7 +10,7 @@ from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.parallel import parallel_map
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.bias import weight_shifts, with_kept_sums, with_ranges
-from rkmix.quant.fake_quant import FakeQuantModel, Tensors
+from rkmix.quant.fake_quant import FakeQuantModel, Quantizers, Tensors
 from rkmix.quant.level_search import LevelSearch
 from rkmix.quant.output_views import OutputView
 from rkmix.quant.probing import Prober, outputs_loss, pass_cost
@@ -20,11 +20,14 @@ from rkmix.quant.ranking import list_sources, quantizers_of, rank_sources
 from rkmix.quant.rounding import Rounding, Tuning
 from rkmix.quant.statistics import ChannelStatistics, collect_statistics
 from rkmix.search.problem import LossSource
+from rkmix_agent.arrays import Array
 
 # At an effort of 1. A probe gets as many samples as take about this many milliseconds in FP32.
 _RANKING_PROBES, _RANKING_MS = 96, 50
 _RANGE_PROBES, _RANGE_MS = 108, 160
-_LEVELLED_TENSORS, _LAST_CHECK_SAMPLES = 16, 32
+_LEVELLED_TENSORS, _LAST_CHECK_SAMPLES = 16, 16
+_LEVELS_SLACK = 1.25  # levels add drift, which each variant cancels later
+_JOINT_GAIN = 0.1
 _KERNELS, _KERNEL_GAIN = 6, 0.25
 
 
@@ -117,20 +120,27 @@ class Tuner:
         fitted = [index for index in range(len(self._feeds)) if index not in judges]
         search = LevelSearch(self.rounding, self.statistics, prober, tuning, len(judges), fitted)
         levelled, lowered = search.run(sources, count, self._progress)
-        if levelled.levels and self._is_better_together(levelled, tuning, sources):
-            return levelled, lowered
-        return tuning, list(sources)
-
-    def _is_better_together(
-        self, levelled: Tuning, plain: Tuning, sources: Sequence[LossSource]
-    ) -> bool:
-        """Errors that a whole background shares can add up, and a rare sample can tip over. So the
-        levels are judged once more on many samples, with every rounding that is no worse."""
+        if not levelled.levels:
+            return tuning, list(sources)
+        # Errors can add up, and a rare sample can tip over. So the levels are judged once more,
+        # with every rounding that is no worse.
         tensors = {(level.tensor,) for level in levelled.levels}
         worst = max(source.loss for source in sources if source.tensors in tensors)
         rounded = [source for source in sources if source.loss <= worst]
+        probes = [quantizers_of(self.rounding, rounded, each) for each in (tuning, levelled)]
+        before, after = self._losses(probes, self._feeds[:_LAST_CHECK_SAMPLES])
+        return (levelled, lowered) if after < _LEVELS_SLACK * before else (tuning, list(sources))
+
+    def if_better(self, tried: Tuning, tuning: Tuning, feeds: Sequence[Tensors]) -> Tuning:
+        """`tried`, if it lowers the loss on `feeds` when every layer is INT8."""
+        probes = [self.rounding.variant_quantizers((), each) for each in (tuning, tried)]
+        before, after = self._losses(probes, feeds)
+        return tried if after < (1 - _JOINT_GAIN) * before else tuning
+
+    def _losses(self, quantizers: Sequence[Quantizers], feeds: Sequence[Tensors]) -> Array:
+        """Unlike the prober, it keeps no sample's tensors."""
         model, views = self.fake_quant, self._views
-        probes = [model.probe(quantizers_of(self.rounding, rounded, x)) for x in (plain, levelled)]
+        probes = list(parallel_map(model.probe, quantizers))
 
         def losses(feed: Tensors) -> list[float]:
             self._deadline.check()
@@ -140,8 +150,7 @@ class Tuner:
             ]
             return [outputs_loss(views, probe(saved), truth) for probe in probes]
 
-        before, after = np.sum([*parallel_map(losses, self._feeds[:_LAST_CHECK_SAMPLES])], axis=0)
-        return bool(after < before)
+        return np.asarray(np.mean([*parallel_map(losses, feeds)], axis=0))
 
     def _samples(self, milliseconds: float) -> int:
         count = milliseconds * self._effort / pass_cost(self.rounding.graph)

@@ -54,6 +54,12 @@ def npu_units(graph: UnitGraph, tensors: Collection[str]) -> set[str]:
     return kept
 
 
+def unrounded_units(graph: UnitGraph, variant: Variant) -> set[str]:
+    """Those that are lifted, or left to the CPU."""
+    on_npu = npu_units(graph, variant.split) if variant.split else graph.by_name.keys()
+    return {*variant.lifted, *(graph.by_name.keys() - on_npu)}
+
+
 def cheapest_cut(graph: UnitGraph, costs: SplitCosts, lifted: Collection[str]) -> tuple[str, ...]:
     """The tensors at which the NPU, the transfer and the CPU take least time together, with these
     units lifted. Empty if the NPU had best run everything.

@@ -109,7 +109,7 @@ class RunFolder:
         """Of the trial's files as they now are, and of what its recipe is written from."""
         files = (self.trial_folder(trial.id) / name for name in (RKNN_FILE, LOG_FILE))
         digests = {file.name: Blob.of(file).digest for file in files if file.exists()}
-        return digests | {"recipe": self.bases.digest(trial.variant.base)}
+        return digests | {"recipe": self.bases.digest(trial.variant)}
 
     def changed_part(self, trial: Trial) -> str | None:
         """What of a measured trial is missing, or no longer what it was."""

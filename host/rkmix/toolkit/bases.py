@@ -80,6 +80,12 @@ class _Tuned:
     version: int = FORMAT_VERSION
 
 
+@dataclass(frozen=True)
+class _Drift:
+    shifts: Mapping[str, Sequence[float]]
+    version: int = FORMAT_VERSION
+
+
 def calibrated_as(base: Base) -> Base:
     """The base whose step 1 this one uses. Tuning replaces every range, so it starts from a hasty
     calibration, or from the toolkit's default one where no rewrite calls for another."""
@@ -148,20 +154,35 @@ class BaseStore:
     def tuned_sources(self, base: Base) -> Sequence[LossSource]:
         return load_record(self._tuning_file(base), _Tuned).sources
 
-    def digest(self, base: Base) -> str:
+    def has_drift(self, variant: Variant) -> bool:
+        return self._drift_file(variant).exists()
+
+    def save_drift(self, variant: Variant, shifts: Mapping[str, Array]) -> None:
+        save_record(self._drift_file(variant), _Drift(_lists(shifts)))
+
+    def variant_tuning(self, variant: Variant) -> Tuning:
+        """With the levels that apply to the variant, and its drift if that was measured."""
+        tuning = self.tuning(variant.base)
+        if tuning.levels:
+            rounding = self.rounding(variant.base)
+            tuning = rounding.variant_tuning(variant.lifted, tuning, variant.split)
+        if not self.has_drift(variant):
+            return tuning
+        return replace(tuning, drift=_arrays(load_record(self._drift_file(variant), _Drift).shifts))
+
+    def digest(self, variant: Variant) -> str:
         """Of all that a recipe is written from. `fused` checks the files that are named there."""
+        base = variant.base
         records = [self.folder(base) / _CALIBRATION_FILE, self._folder / _ENDING_FILE]
         if base.algorithm == "tuned":
-            records.append(self._tuning_file(base))
+            records += [self._tuning_file(base), self._drift_file(variant)]
         return short_hash([Blob.of(path).digest for path in records if path.exists()])
 
     def write_recipe(self, variant: Variant, folder: Path) -> dict[str, Blob]:
         """The same variant always gives the same bytes, so recipes need not be kept."""
-        tuning, constants = self.tuning(variant.base), {}
+        tuning, constants = self.variant_tuning(variant), {}
         if tuning.weight_shifts or tuning.levels or tuning.kept_sums:
-            rounding = self.rounding(variant.base)
-            tuning = rounding.variant_tuning(variant.lifted, tuning, variant.split)
-            constants = rounding.variant_constants(variant.lifted, tuning)
+            constants = self.rounding(variant.base).variant_constants(variant.lifted, tuning)
         return write_recipe(self.fused(variant.base), variant, tuning.ranges, constants, folder)
 
     @property
@@ -181,6 +202,9 @@ class BaseStore:
             return None
         write_atomically(folder / TAIL_FILE, tail_bytes(tail))
         return Blob.of(folder / TAIL_FILE)
+
+    def _drift_file(self, variant: Variant) -> Path:
+        return self.folder(variant.base) / "drift" / f"{variant.id}.json"
 
     def _tuning_file(self, base: Base) -> Path:
         """Moving a layer to another device changes no tensor, so it shares the tuning."""

@@ -11,9 +11,9 @@ from rkmix.core.toml_files import suggest
 from rkmix.core.variant import Variant
 from rkmix.errors import BuildError, InputError
 from rkmix.inputs.workload import Sample
-from rkmix.toolkit.bases import BaseStore
 from rkmix.toolkit.builders import Builders
 from rkmix.toolkit.compiled import Compiled, read_compiled
+from rkmix.toolkit.quantizer import Quantizer
 from rkmix.toolkit.splitting import can_split
 from rkmix.toolkit.steps import RKNN_FILE, BuildRecipe, outputs_file
 from rkmix_agent.arrays import Array, read_arrays
@@ -30,7 +30,7 @@ class Build:
 
 def build_variant(
     variant: Variant,
-    bases: BaseStore,
+    quantizer: Quantizer,
     builders: Builders,
     folder: Path,
     samples: Sequence[Sample] = (),
@@ -38,6 +38,7 @@ def build_variant(
 ) -> Build:
     """The recipe, the `.rknn` and the log go to `folder`."""
     deadline.check()
+    bases = quantizer.bases
     fused = bases.fused(variant.base)
     for name in variant.lifted:
         if name not in fused.units.by_name:
@@ -47,6 +48,7 @@ def build_variant(
             )
     if variant.split and not can_split(fused, variant):
         raise InputError("The model can no longer be split where the variant is. Search again.")
+    quantizer.cancel_drift(variant, deadline)
     recipe = bases.write_recipe(variant, folder / "recipe")
     tail = bases.write_tail(variant, folder / "recipe")
     output = deadline.wait(builders.submit(BuildRecipe(recipe, tuple(samples)), folder))
@@ -69,8 +71,8 @@ def build_variant(
 class VariantBuilder:
     """Remembers each variant's build or failure, for any number of threads."""
 
-    def __init__(self, bases: BaseStore, builders: Builders, scratch: Path) -> None:
-        self._bases, self._builders, self._scratch = bases, builders, scratch
+    def __init__(self, quantizer: Quantizer, builders: Builders, scratch: Path) -> None:
+        self._quantizer, self._builders, self._scratch = quantizer, builders, scratch
         self._results: dict[str, Build | BuildError] = {}
         self._locks: dict[str, threading.Lock] = {}
         self.builds = 0
@@ -90,7 +92,7 @@ class VariantBuilder:
                 folder = self._scratch / "builds" / str(self.builds) / variant.id
                 try:
                     known = build_variant(
-                        variant, self._bases, self._builders, folder, samples, deadline
+                        variant, self._quantizer, self._builders, folder, samples, deadline
                     )
                 except BuildError as failure:
                     known = failure

@@ -1,5 +1,6 @@
 """Prepares a base from the FP32 model: rewrites it, calibrates it, and tunes its ranges."""
 
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
@@ -8,11 +9,15 @@ from pathlib import Path
 from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.files import Blob
 from rkmix.core.settings import SearchSettings
-from rkmix.core.variant import Base
+from rkmix.core.variant import Base, Variant
+from rkmix.errors import InputError
 from rkmix.graph.fused_model import FusedModel
 from rkmix.progress import SILENT, Progress
+from rkmix.quant.drift import measure_drift
+from rkmix.quant.rounding import Tuning
 from rkmix.quant.source import SourceModel
 from rkmix.quant.tuner import Tuner
+from rkmix.search.split import unrounded_units
 from rkmix.toolkit.already_quantized import Adopt
 from rkmix.toolkit.bases import HASTY, BaseStore, calibrated_as
 from rkmix.toolkit.builders import Builders, JobOutput
@@ -21,6 +26,13 @@ from rkmix.toolkit.step_data import has_plain_data
 from rkmix.toolkit.steps import Calibrate, Quantization
 
 _HASTY_SAMPLES = 2
+_LEARNING_STEPS, _MAX_HELD_OUT = 30, 12  # at an effort of 1
+_PRODUCTS_PER_NORM = 6  # at most; a transformer's block has six, and two normalisations
+
+
+def is_transformer(fused: FusedModel) -> bool:
+    ops = Counter(node.op_type for node in fused.graph.nodes)
+    return 0 < ops["Conv"] <= _PRODUCTS_PER_NORM * ops["exNorm"]
 
 
 class Quantizer:
@@ -95,14 +107,43 @@ class Quantizer:
             if can_change_weights:
                 tuning, sources = tuner.keep_sums(tuning, sources)
             tuning, sources = tuner.refine(tuning, sources)
-            if can_change_weights and self.settings.levelling:
+            if is_transformer(tuner.rounding.fused):
+                tuning = self._with_learned_ranges(tuner, tuning)
+            elif can_change_weights and self.settings.levelling:
                 tuning, sources = tuner.level(tuning, sources)
             self.bases.save_tuning(base, tuning, sources)
         return self.fused(base)
 
+    def cancel_drift(self, variant: Variant, deadline: Deadline = NEVER) -> None:
+        """The last thing that a variant of a prepared base needs. Any thread may call it."""
+        bases, source = self.bases, self.source
+        if bases.tuning(variant.base).input_shifts and not bases.has_drift(variant):
+            rounding, tuning = bases.rounding(variant.base), bases.variant_tuning(variant)
+            exact = unrounded_units(rounding.units, variant)
+            drift = measure_drift(rounding, exact, tuning, source.views, source.feeds, deadline)
+            bases.save_drift(variant, drift)
+
     def release_memory(self) -> None:
         self._tuners.clear()
         vars(self).pop("rewriter", None)
+
+    def _with_learned_ranges(self, tuner: Tuner, tuning: Tuning) -> Tuning:
+        from rkmix.quant.qat.range_learning import learn_ranges  # PyTorch takes seconds to import
+
+        source, steps = self.source, round(_LEARNING_STEPS * self.settings.effort)
+        held_out = min(len(source.feeds) // 4, _MAX_HELD_OUT)
+        if not held_out or any(view.ids or view.rows for view in source.views):  # no gradient
+            return tuning
+        self.progress.stage("Learning the ranges", steps)
+        how = source, source.tuning_samples[held_out:], steps, self.progress, self.deadline
+        # What is clipped belongs to a few tokens, and a bias would spread it over all of them.
+        plain = replace(tuning, input_shifts={})
+        try:
+            ranges = learn_ranges(tuner.rounding, plain, *how)
+        except InputError:
+            return tuning
+        learned = replace(plain, ranges={**plain.ranges, **tuner.rounding.with_followers(ranges)})
+        return tuner.if_better(learned, tuning, source.feeds[:held_out])
 
     def _model(self, base: Base) -> Blob:
         if not base.rewrites:

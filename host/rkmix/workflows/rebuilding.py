@@ -56,7 +56,7 @@ def build_again(
         )
     quantizer.prepare(choices.variant.base)
     quantizer.release_memory()
-    return choices, build_variant(choices.variant, quantizer.bases, builders, folder)
+    return choices, build_variant(choices.variant, quantizer, builders, folder)
 
 
 def carry_over(export: Export, graph: UnitGraph, split: Collection[str] = ()) -> Choices:

@@ -122,10 +122,10 @@ class Objective:
             classes = torch.tensor([labels[s.name] for s in samples], device=scores.device)
             return functional.cross_entropy(scores, classes)
         pairs = zip(self._views, outputs, wanted, strict=True)
-        return torch.stack([_distance(*pair) for pair in pairs]).mean()
+        return torch.stack([output_distance(*pair) for pair in pairs]).mean()
 
 
-def _distance(view: OutputView, output: Tensor, wanted: Tensor) -> Tensor:
+def output_distance(view: OutputView, output: Tensor, wanted: Tensor) -> Tensor:
     """As a share of the FP32 output's energy. Probabilities go by the Hellinger distance."""
     output, wanted = (x.reshape(len(x), *x.shape[1:] or [1]) for x in (output, wanted))
     if view.probabilities:

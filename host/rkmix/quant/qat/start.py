@@ -17,7 +17,7 @@ from rkmix.quant.qat.student import Student
 from rkmix.quant.rounding import Tuning
 from rkmix.quant.source import SourceModel
 from rkmix.quant.tuner import Tuner
-from rkmix.search.split import npu_units
+from rkmix.search.split import unrounded_units
 
 # Of an output's energy: above FP32's own rounding, and far below INT8's.
 _TOLERANCE = 1e-6
@@ -45,12 +45,10 @@ def make_start(
     """`source` calibrates on training samples."""
     rounding, seen = tuner.rounding, tuner.statistics
     teacher = Network(rounding.graph, device, source.batch)
-    _check_reproduces(teacher, source)
+    check_reproduces(teacher, source)
     objective = Objective(teacher, workload, source.views, data)
 
-    lifted, split = variant.lifted, variant.split
-    if split:  # the CPU rounds nothing
-        lifted += tuple(rounding.units.by_name.keys() - npu_units(rounding.units, split))
+    lifted, split = unrounded_units(rounding.units, variant), variant.split
 
     # Training starts from the variant's own weights and biases.
     tuning = rounding.variant_tuning(lifted, tuning, split)
@@ -65,7 +63,7 @@ def make_start(
 
 
 @torch.no_grad()
-def _check_reproduces(network: Network, source: SourceModel) -> None:
+def check_reproduces(network: Network, source: SourceModel) -> None:
     sample = source.tuning_samples[0]
     remedy = "Tuning does not support this model; export a variant with more layers in FP16."
     try:

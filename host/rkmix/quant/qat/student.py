@@ -102,7 +102,8 @@ def _has_learned_range(graph: Graph, inner: str) -> bool:
 
 class Student(nn.Module):
     """Inputs and outputs keep their ranges, so code that reads raw buffers still works. So do
-    the tensors of a `split`, and what follows them is not trained, since a decoder may stand in."""
+    the tensors of a `split`, and what follows them is not trained, since a decoder may stand in.
+    Without `seen`, only the ranges are trained."""
 
     bounds: Tensor
 
@@ -111,7 +112,7 @@ class Student(nn.Module):
         rounding: Rounding,
         lifted: Collection[str],
         tuned_ranges: Mapping[str, Range],
-        seen: Mapping[str, ChannelStatistics],
+        seen: Mapping[str, ChannelStatistics] | None,
         device: torch.device,
         fixed: FixedBatch = SINGLE,
         split: Collection[str] = (),
@@ -128,7 +129,9 @@ class Student(nn.Module):
         }
         self.convolutions = nn.ModuleList()
         on_npu = nodes_behind(graph.nodes, split) if split else graph.nodes
-        for node in (node for node in on_npu if _is_trainable(graph, node)):
+        for node in on_npu:
+            if seen is None or not _is_trainable(graph, node):
+                continue
             bias, weights = graph.constant(node, 2), network.constants[node.input[1]]
             start = None if bias is None else weights.new_tensor(bias)
             self.convolutions.append(_Convolution(node, weights, start, seen))

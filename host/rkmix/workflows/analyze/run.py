@@ -92,7 +92,7 @@ def _analyze(
     out.check_unchanged({"model": workload.fingerprint["model"]})
     scoring, bases = Scoring.of(workload, scratch), BaseStore(scratch / "bases")
     quantizer = Quantizer(scoring.source, bases, builders, scratch, config.search, comparing)
-    builder = VariantBuilder(bases, builders, scratch)
+    builder = VariantBuilder(quantizer, builders, scratch)
     samples = spread_sample(workload.validation, count, scoring.group_size)
 
     quantizer.start_calibrating(Base())

@@ -38,10 +38,7 @@ def first_tuning(quantizer: Quantizer, variant: Variant) -> tuple[Tuner, Tuning]
     bias correction and levels, none of which changes a layer."""
     base = variant.base
     if base.algorithm == "tuned":
-        tuner, tuning = quantizer.tuner(base), quantizer.bases.tuning(base)
-        if quantizer.settings.levelling and not tuning.levels:  # as in a run of version 1
-            tuning, _ = tuner.level(tuning, quantizer.bases.tuned_sources(base))
-        return tuner, tuning
+        return quantizer.tuner(base), quantizer.bases.variant_tuning(variant)
     own, base = quantizer.fused(base), replace(base, algorithm="tuned")
     equalised = replace(base, rewrites=(*base.rewrites, "equalise"))
     can_equalise = "equalise" not in base.rewrites and quantizer.rewriter.changes(
@@ -71,18 +68,18 @@ class TunedModel:
         progress: Progress,
     ) -> None:
         self._workload, self._progress, self._folder = workload, progress, folder
-        self._builders, self._bases = builders, BaseStore(folder / "bases")
+        self._builders, bases = builders, BaseStore(folder / "bases")
         learned, graph = start.student.learned(), start.fused.editable_graph()
         graph.constants.update(learned.constants)
         model = Blob.store(graph.to_model().SerializeToString(), folder)
         samples = start.objective.data.training[:_CALIBRATION_SAMPLES]
         source = replace(SourceModel.of(workload), model=model, calibration=samples)
-        quantizer = Quantizer(source, self._bases, builders, folder, workload.config.search)
+        self._quantizer = Quantizer(source, bases, builders, folder, workload.config.search)
         base = replace(variant.base, rewrites=(), algorithm="tuned")
         self._variant = replace(variant, base=base)
         self.id = short_hash([model.digest, learned.ranges, variant])
 
-        fused = quantizer.fused(base)
+        fused = self._quantizer.fused(base)
         needed = (*learned.ranges, *variant.lifted, *variant.split)
         if lost := [name for name in needed if name not in fused.ranges]:
             raise ToolkitError(
@@ -94,8 +91,8 @@ class TunedModel:
             for name, (low, high) in fused.ranges.items()
             if name in start.ranges
         }
-        ranges |= self._bases.rounding(base).with_followers(learned.ranges)
-        self._bases.save_tuning(base, Tuning(ranges), ())
+        ranges |= bases.rounding(base).with_followers(learned.ranges)
+        bases.save_tuning(base, Tuning(ranges), ())
 
     def measure(
         self, bench: Bench, run: RunFolder, origin: Trial, original: Artifact
@@ -109,7 +106,7 @@ class TunedModel:
         profile = load_profile(run.path / PROFILE_FILE)
         progress.stage("Building and measuring the tuned model", len(workload.validation))
         try:
-            build = build_variant(self._variant, self._bases, self._builders, self._folder)
+            build = build_variant(self._variant, self._quantizer, self._builders, self._folder)
             trial = compiled_trial(
                 Trial(self.id, "search", self._variant, "failed"), build, profile, mode
             )

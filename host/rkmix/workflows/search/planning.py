@@ -263,7 +263,7 @@ class Planner:
         quantizer = self._quantizer
         tuner = quantizer.tuner(base)
         probe = tuner.fake_quant.probe(
-            tuner.rounding.variant_quantizers((), quantizer.bases.tuning(base))
+            tuner.rounding.variant_quantizers((), quantizer.bases.variant_tuning(Variant(base)))
         )
         outputs = [
             probe(tuner.fake_quant.checkpoint(feed)) for feed in self._source.feeds[:CHECK_SAMPLES]

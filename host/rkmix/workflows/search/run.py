@@ -138,7 +138,7 @@ def run_search(
         write_atomically(run.path / CONFIG_FILE, dump_config(config).encode())
         write_atomically(run.path / PROFILE_FILE, profile_json(costs))
 
-        builder = VariantBuilder(run.bases, builders, scratch)
+        builder = VariantBuilder(quantizer, builders, scratch)
         runner = TrialRunner(run, builder, bench, evaluator, costs, progress)
         stack.callback(runner.stop, builders)
         planner = Planner(quantizer, builder, costs, config.deploy)
