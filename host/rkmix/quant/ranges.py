@@ -20,9 +20,11 @@ _RANGE_KEEPING_OPS = {
     *("Gather", "Relu", "Identity", "exWindow"),
 }
 _FRACTIONS = np.geomspace(1, 1 / 64, 49)
-_BINS = 2048
+BINS = 2048
 # Clipping hits the strongest features, and all in one direction.
 _CLIPPING_WEIGHT = 2.0
+# Neighbours are clipped together, and the squares of their gradients miss that their effects add.
+_SENSITIVE_CLIPPING_WEIGHT = 16.0
 # A pooled channel shows one value for each sample: too few to have seen its largest.
 _POOLED_MARGIN = 1.4
 _BOUNDED_OPS = ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Clip")
@@ -74,6 +76,24 @@ def choose_ranges(
     return ranges
 
 
+def clippable_groups(
+    rounding: Rounding, statistics: Mapping[str, ChannelStatistics]
+) -> dict[str, tuple[str, ...]]:
+    """The tied feature maps inside the model, by their deciding tensor."""
+    graph, groups = rounding.graph, {}
+    for group in tied_tensors(rounding):
+        seen = statistics[tensor := deciding_tensor(graph, group)]
+        is_inner = {*graph.inputs, *graph.outputs}.isdisjoint(group)
+        if is_inner and not seen.is_pooled and 0 < np.ptp(seen.extent) < np.finfo(np.float32).max:
+            groups[tensor] = group
+    return groups
+
+
+def least_harm_range(seen: ChannelStatistics, sensitivity: Array) -> Range:
+    """`sensitivity` is a histogram of the outputs' squared gradients, over the tensor's extent."""
+    return _best_range(seen.extent, sensitivity, _SENSITIVE_CLIPPING_WEIGHT)
+
+
 def _saturation(node: NodeProto) -> Range | None:
     """The inputs beyond which an activation's INT8 output no longer changes, as the toolkit's own
     calibration has them."""
@@ -89,19 +109,25 @@ def least_error_range(seen: ChannelStatistics, importance: Array) -> Range:
     if not 0 < high - low < np.finfo(np.float32).max:
         return low, high
     share = seen.positions * seen.lows.shape[1] / seen.values.shape[1]
-    weights = np.zeros(_BINS)
+    weights = np.zeros(BINS)
     extremes = ((seen.lows, 1.0), (seen.highs, 1.0)) if share > 1 else ()
     for values, count in ((seen.values, share), *extremes):
-        bins = np.clip((values - low) * (_BINS / (high - low)), 0, _BINS - 1).astype(np.intp)
+        bins = np.clip((values - low) * (BINS / (high - low)), 0, BINS - 1).astype(np.intp)
         # Zero is always on the grid, so it is never rounded.
         counted = np.where(values == 0, 0, count * importance[:, None])
-        weights += np.bincount(bins.ravel(), counted.ravel(), _BINS)
-    centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
+        weights += np.bincount(bins.ravel(), counted.ravel(), BINS)
+    return _best_range(seen.extent, weights, _CLIPPING_WEIGHT)
+
+
+def _best_range(extent: Range, weights: Array, clipping_weight: float) -> Range:
+    """`weights` is a histogram over the extent."""
+    low, high = extent
+    centres = low + (np.arange(BINS) + 0.5) * (high - low) / BINS
     lows, highs = low * _FRACTIONS, high * _FRACTIONS
     clipped_low = np.maximum(lows[:, None] - centres, 0) ** 2 @ weights
     clipped_high = np.maximum(centres - highs[:, None], 0) ** 2 @ weights
     rounded = _rounding_error(centres, weights, (highs - lows[:, None]) / 255)
-    error = rounded + _CLIPPING_WEIGHT * (clipped_low[:, None] + clipped_high)
+    error = rounded + clipping_weight * (clipped_low[:, None] + clipped_high)
     best_low, best_high = np.unravel_index(error.argmin(), error.shape)
     return float(lows[best_low]), float(highs[best_high])
 

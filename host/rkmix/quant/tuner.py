@@ -27,7 +27,6 @@ _RANKING_PROBES, _RANKING_MS = 96, 50
 _RANGE_PROBES, _RANGE_MS = 108, 160
 _LEVELLED_TENSORS, _LAST_CHECK_SAMPLES = 16, 16
 _LEVELS_SLACK = 1.25  # levels add drift, which each variant cancels later
-_JOINT_GAIN = 0.1
 _KERNELS, _KERNEL_GAIN = 6, 0.25
 
 
@@ -128,16 +127,10 @@ class Tuner:
         worst = max(source.loss for source in sources if source.tensors in tensors)
         rounded = [source for source in sources if source.loss <= worst]
         probes = [quantizers_of(self.rounding, rounded, each) for each in (tuning, levelled)]
-        before, after = self._losses(probes, self._feeds[:_LAST_CHECK_SAMPLES])
+        before, after = self.losses(probes, self._feeds[:_LAST_CHECK_SAMPLES])
         return (levelled, lowered) if after < _LEVELS_SLACK * before else (tuning, list(sources))
 
-    def if_better(self, tried: Tuning, tuning: Tuning, feeds: Sequence[Tensors]) -> Tuning:
-        """`tried`, if it lowers the loss on `feeds` when every layer is INT8."""
-        probes = [self.rounding.variant_quantizers((), each) for each in (tuning, tried)]
-        before, after = self._losses(probes, feeds)
-        return tried if after < (1 - _JOINT_GAIN) * before else tuning
-
-    def _losses(self, quantizers: Sequence[Quantizers], feeds: Sequence[Tensors]) -> Array:
+    def losses(self, quantizers: Sequence[Quantizers], feeds: Sequence[Tensors]) -> Array:
         """Unlike the prober, it keeps no sample's tensors."""
         model, views = self.fake_quant, self._views
         probes = list(parallel_map(model.probe, quantizers))

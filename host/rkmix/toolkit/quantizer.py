@@ -1,6 +1,5 @@
 """Prepares a base from the FP32 model: rewrites it, calibrates it, and tunes its ranges."""
 
-from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
@@ -10,11 +9,10 @@ from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.files import Blob
 from rkmix.core.settings import SearchSettings
 from rkmix.core.variant import Base, Variant
-from rkmix.errors import InputError
 from rkmix.graph.fused_model import FusedModel
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.drift import measure_drift
-from rkmix.quant.rounding import Tuning
+from rkmix.quant.gradients import GradientTuner, is_transformer
 from rkmix.quant.source import SourceModel
 from rkmix.quant.tuner import Tuner
 from rkmix.search.split import unrounded_units
@@ -26,13 +24,6 @@ from rkmix.toolkit.step_data import has_plain_data
 from rkmix.toolkit.steps import Calibrate, Quantization
 
 _HASTY_SAMPLES = 2
-_LEARNING_STEPS, _MAX_HELD_OUT = 30, 12  # at an effort of 1
-_PRODUCTS_PER_NORM = 6  # at most; a transformer's block has six, and two normalisations
-
-
-def is_transformer(fused: FusedModel) -> bool:
-    ops = Counter(node.op_type for node in fused.graph.nodes)
-    return 0 < ops["Conv"] <= _PRODUCTS_PER_NORM * ops["exNorm"]
 
 
 class Quantizer:
@@ -102,13 +93,16 @@ class Quantizer:
         """Everything that building a variant needs of its base."""
         if base.algorithm == "tuned" and not self.bases.is_tuned(base):
             tuner = self.tuner(replace(base, placed=()))
-            tuning = tuner.first_tuning(self.settings.bias_correction)
+            by_gradients = GradientTuner(
+                tuner, self.source, self.settings.effort, self.progress, self.deadline
+            )
+            tuning = by_gradients.weigh_ranges(tuner.first_tuning(self.settings.bias_correction))
             sources, can_change_weights = tuner.rank(tuning), has_plain_data(tuner.rounding.fused)
             if can_change_weights:
                 tuning, sources = tuner.keep_sums(tuning, sources)
             tuning, sources = tuner.refine(tuning, sources)
             if is_transformer(tuner.rounding.fused):
-                tuning = self._with_learned_ranges(tuner, tuning)
+                tuning = by_gradients.learn_ranges(tuning)
             elif can_change_weights and self.settings.levelling:
                 tuning, sources = tuner.level(tuning, sources)
             self.bases.save_tuning(base, tuning, sources)
@@ -126,24 +120,6 @@ class Quantizer:
     def release_memory(self) -> None:
         self._tuners.clear()
         vars(self).pop("rewriter", None)
-
-    def _with_learned_ranges(self, tuner: Tuner, tuning: Tuning) -> Tuning:
-        from rkmix.quant.qat.range_learning import learn_ranges  # PyTorch takes seconds to import
-
-        source, steps = self.source, round(_LEARNING_STEPS * self.settings.effort)
-        held_out = min(len(source.feeds) // 4, _MAX_HELD_OUT)
-        if not held_out or any(view.ids or view.rows for view in source.views):  # no gradient
-            return tuning
-        self.progress.stage("Learning the ranges", steps)
-        how = source, source.tuning_samples[held_out:], steps, self.progress, self.deadline
-        # What is clipped belongs to a few tokens, and a bias would spread it over all of them.
-        plain = replace(tuning, input_shifts={})
-        try:
-            ranges = learn_ranges(tuner.rounding, plain, *how)
-        except InputError:
-            return tuning
-        learned = replace(plain, ranges={**plain.ranges, **tuner.rounding.with_followers(ranges)})
-        return tuner.if_better(learned, tuning, source.feeds[:held_out])
 
     def _model(self, base: Base) -> Blob:
         if not base.rewrites:

@@ -125,12 +125,17 @@ class Objective:
         return torch.stack([output_distance(*pair) for pair in pairs]).mean()
 
 
-def output_distance(view: OutputView, output: Tensor, wanted: Tensor) -> Tensor:
-    """As a share of the FP32 output's energy. Probabilities go by the Hellinger distance."""
-    output, wanted = (x.reshape(len(x), *x.shape[1:] or [1]) for x in (output, wanted))
+def standardised(view: OutputView, output: Tensor) -> Tensor:
+    """So that plain distances mean something. Those of probabilities are then Hellinger's."""
+    output = output.reshape(len(output), *output.shape[1:] or [1])
     if view.probabilities:
-        roots = [(x.clamp(min=0) + _PROBABILITY_FLOOR).sqrt() for x in (output, wanted)]
-        return (roots[0] - roots[1]).square().sum() / wanted.sum()
-    centre, scale = wanted.new_tensor(view.centre), wanted.new_tensor(view.scale)
-    output, wanted = ((x.movedim(view.axis + 1, -1) - centre) / scale for x in (output, wanted))
-    return (output - wanted).square().sum() / wanted.square().sum().clamp(min=1e-12)
+        return (output.clamp(min=0) + _PROBABILITY_FLOOR).sqrt()
+    centre, scale = output.new_tensor(view.centre), output.new_tensor(view.scale)
+    return (output.movedim(view.axis + 1, -1) - centre) / scale
+
+
+def output_distance(view: OutputView, output: Tensor, wanted: Tensor) -> Tensor:
+    """As a share of the FP32 output's energy."""
+    found, truth = standardised(view, output), standardised(view, wanted)
+    energy = wanted.sum() if view.probabilities else truth.square().sum()
+    return (found - truth).square().sum() / energy.clamp(min=1e-12)

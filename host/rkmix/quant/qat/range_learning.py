@@ -18,12 +18,14 @@ from rkmix.quant.qat.network import Network
 from rkmix.quant.qat.objective import output_distance
 from rkmix.quant.qat.start import check_reproduces
 from rkmix.quant.qat.student import Student
+from rkmix.quant.qat.threads import one_thread
 from rkmix.quant.rounding import Rounding, Tuning
 from rkmix.quant.source import SourceModel
 
 _BATCH, _LEARNING_RATE = 2, 0.04
 
 
+@one_thread()
 def learn_ranges(
     rounding: Rounding,
     tuning: Tuning,
@@ -34,25 +36,21 @@ def learn_ranges(
     deadline: Deadline,
 ) -> dict[str, Range]:
     """With every layer in INT8. Raises `InputError` if PyTorch cannot run the model."""
-    device, threads = torch.device("cpu"), torch.get_num_threads()
-    torch.set_num_threads(1)  # the toolkit has the other cores, and a search has to be repeatable
-    try:
-        check_reproduces(Network(rounding.graph, device, source.batch), source)
-        rounding = rounding.with_constants(rounding.variant_constants((), tuning))
-        student = Student(rounding, (), tuning.ranges, None, device, source.batch)
-        optimiser = Adam([student.stretch], betas=(0.9, 0.99), eps=1e-12)
-        for step in range(steps):
-            deadline.check()
-            drawn = [samples[(step * _BATCH + index) % len(samples)] for index in range(_BATCH)]
-            outputs, _ = student(make_batch(source.inputs, [x.arrays() for x in drawn], device))
-            truths = zip(*map(source.fp32_outputs, drawn), strict=True)
-            wanted = (torch.stack([*map(torch.tensor, truth)]) for truth in truths)
-            optimiser.zero_grad()
-            loss = torch.stack([*map(output_distance, source.views, outputs, wanted)]).mean()
-            loss.backward()  # type: ignore[no-untyped-call]
-            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
-            optimiser.step()
-            progress.advance()
-        return dict(student.learned().ranges)
-    finally:
-        torch.set_num_threads(threads)
+    device = torch.device("cpu")
+    check_reproduces(Network(rounding.graph, device, source.batch), source)
+    rounding = rounding.with_constants(rounding.variant_constants((), tuning))
+    student = Student(rounding, (), tuning.ranges, None, device, source.batch)
+    optimiser = Adam([student.stretch], betas=(0.9, 0.99), eps=1e-12)
+    for step in range(steps):
+        deadline.check()
+        drawn = [samples[(step * _BATCH + index) % len(samples)] for index in range(_BATCH)]
+        outputs, _ = student(make_batch(source.inputs, [x.arrays() for x in drawn], device))
+        truths = zip(*map(source.fp32_outputs, drawn), strict=True)
+        wanted = (torch.stack([*map(torch.tensor, truth)]) for truth in truths)
+        optimiser.zero_grad()
+        loss = torch.stack([*map(output_distance, source.views, outputs, wanted)]).mean()
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
+        optimiser.step()
+        progress.advance()
+    return dict(student.learned().ranges)

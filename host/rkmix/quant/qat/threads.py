@@ -61,3 +61,14 @@ def choosing_threads() -> Iterator[ThreadChooser]:
         yield chooser
     finally:
         torch.set_num_threads(most)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Within a search the toolkit has the other cores, and results have to be repeatable."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
