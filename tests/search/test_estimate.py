@@ -33,7 +33,7 @@ def true_drop(loss):
     return 100 * (norm.cdf(1) - norm.cdf(2 / (4 + 16 * loss) ** 0.5))
 
 
-def test_picks_lose_what_was_promised_where_the_observed_drop_flatters():
+def test_picks_lose_no_more_than_was_promised_where_the_observed_drop_flatters():
     random, lost, promised, lucky = np.random.default_rng(0), [], [], []
     for _ in range(40):
         drops = classifier_run(random, 300)
@@ -45,7 +45,8 @@ def test_picks_lose_what_was_promised_where_the_observed_drop_flatters():
             true_drop(next(x for x, d in zip(LOSSES, drops, strict=True) if d.points <= 1))
         )
     assert np.mean(lost) < 1 < np.mean(lucky)
-    assert np.mean(lost) == pytest.approx(np.mean(promised), abs=0.3)
+    # Here changed answers cancel more often than in real models, so the promise errs safely.
+    assert 0 <= np.mean(promised) - np.mean(lost) < 0.5
     assert np.mean(lost) > true_drop(LOSSES[-2])  # and it is not simply the safest
 
 
@@ -87,3 +88,30 @@ def test_any_evidence_gives_finite_estimates_under_their_bounds(variants, refere
 def test_a_variant_that_escaped_the_rare_mistakes_does_not_vouch_for_the_others():
     drops = [observed(*each, 24) for each in ((1.8, 0.7), (1.5, 0.6), (1.3, 0.6), (0.3, 0.03))]
     assert estimate_drops(drops, [0.0021, 0.0017, 0.0016, 0.0008], 100)[1].bound > 1
+
+
+def right_or_wrong(samples, lost, won):
+    """The drop of a variant that changes so many of FP32's answers."""
+    fp32 = np.arange(samples) >= won
+    variant = fp32 ^ (np.arange(samples) < won + lost)
+    order, groups = np.random.default_rng(0).permutation(samples), sample_groups(samples)
+    scores = (
+        leave_one_out(groups, lambda i, x=x[order]: 100 * x[i].mean()) for x in (fp32, variant)
+    )
+    return paired_drop(*scores, samples)
+
+
+def test_the_noise_of_a_drop_tells_how_many_answers_changed():
+    assert right_or_wrong(500, 20, 20).changed_points == pytest.approx(8, rel=0.3)
+    assert right_or_wrong(500, 1, 0).changed_points == pytest.approx(0)
+
+
+def test_many_changed_answers_that_happen_to_cancel_do_not_pass_until_enough_samples_say_so():
+    def bound(samples, changed):
+        half = round(samples * changed / 200)
+        drops = [right_or_wrong(samples, samples // 8, samples // 50)]
+        drops += [right_or_wrong(samples, half, half), right_or_wrong(samples, 0, 0)]
+        return estimate_drops(drops, [0.45, 0.011, 1e-5], 88)[1].bound
+
+    assert bound(300, changed=1) < 1 < bound(300, changed=8)
+    assert bound(30_000, changed=8) < 1

@@ -31,6 +31,13 @@ class Drop:
     def standard_error(self) -> float:
         return (self.high - self.low) / 4
 
+    @property
+    def changed_points(self) -> float:
+        """The share of answers, in points, that would give this noise by changing. The width that
+        an interval always has for rare events does not count."""
+        least = _UNSEEN_POINTS / self.samples / 2
+        return max(self.standard_error**2 - least**2, 0.0) * self.samples / 100
+
 
 def sample_groups(count: int) -> list[Group]:
     return [tuple(map(int, part)) for part in np.array_split(range(count), min(count, MAX_GROUPS))]

@@ -26,6 +26,8 @@ _SHARED_NOISE, _LUCK = 0.4, np.linspace(-3, 3, 9)
 # value. A few lie anywhere, where the outputs hide what matters to the metric.
 _DEPARTURES = np.array([(1.0, 0.2), (0.6, 0.15), (1.7, 0.6)])
 _DEPARTURE_ODDS = np.array([0.85, 0.07, 0.075, 0.005])
+# Of the answers that change, about this share is lost on balance; the spread is of its logarithm.
+_LOST_SHARE, _SHARE_SPREAD = 0.4, 0.2
 _MARGIN = 0.3  # posterior standard deviations between the expected drop and its bound
 _NOISE_POWER, _LEAST_NOISE = 0.4, 1e-3  # a drop's noise grows with this power of the error
 
@@ -54,7 +56,7 @@ def estimate_drops(
     for drop, error, noise in zip(drops, errors, _noises(drops, errors), strict=True):
         curve = -reference * np.expm1(-np.exp(slope) * (error / _UNIT_ERROR) ** power / reference)
         likelihood, mean, square = _given_curves(drop.points, noise, curve, luck, reference)
-        log_weights += likelihood
+        log_weights += likelihood + _given_changes(drop, curve) / len(drops)
         moments.append((mean, square))
     weights = np.exp(log_weights - logsumexp(log_weights))
     estimates = []
@@ -73,6 +75,16 @@ def _noises(drops: Sequence[Drop], errors: Array) -> Array:
     suggested = [scale * median_low((own / scales)[scales >= scale]) for scale in scales]
     noises: Array = np.maximum(own, suggested)
     return noises
+
+
+def _given_changes(drop: Drop, curve: Array) -> Array:
+    """Changed answers lose more often than they win, even where this set's happened to cancel.
+    So a curve far under a share of them is unlikely. The drop's noise shows how many there are."""
+    least = _LOST_SHARE * drop.changed_points
+    if least <= 0:
+        return np.zeros_like(curve)
+    shortfall = np.log(np.maximum(least / np.maximum(curve, _LEAST_NOISE), 1))
+    return np.asarray(-((shortfall / _SHARE_SPREAD) ** 2) / 2)
 
 
 def _given_curves(
