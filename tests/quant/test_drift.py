@@ -72,10 +72,12 @@ def test_a_variant_that_rounds_nothing_has_none(quantizer):
 
 def test_corrections_that_harm_the_outputs_are_dropped(quantizer, monkeypatch):
     source, tuning = quantizer.source, quantizer.bases.tuning(TUNED)
-    how = quantizer.bases.rounding(TUNED), (), tuning, source.views, source.feeds
-    assert drift.measure_drift(*how)
+    rounding = quantizer.bases.rounding(TUNED)
+    how = rounding, rounding.variant_quantizers((), tuning), (), source.views, source.feeds
+    sound = drift.measure_drift(*how)
     monkeypatch.setattr(drift, "_shared_error", lambda wanted, *_: np.ones_like(wanted[0, :, 0]))
-    assert not drift.measure_drift(*how)
+    spoilt = drift.measure_drift(*how)
+    assert sound.shifts and not spoilt.shifts and sound.loss < spoilt.loss
 
 
 def test_only_an_error_that_the_samples_share_is_corrected():

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from rkmix.core.deadline import NEVER
 from rkmix.core.variant import Base
-from rkmix.progress import SILENT
+from rkmix.quant import gradients
+from rkmix.quant.gradients import GradientTuner, is_transformer
 from rkmix.quant.qat import range_learning
-from rkmix.toolkit.quantizer import is_transformer
 from tests.support import tiny
 
 TUNED, TOKENS, WIDTH = Base(algorithm="tuned"), 16, 32
@@ -37,20 +36,27 @@ def test_only_a_model_with_a_normalisation_for_each_few_products_is_a_transforme
     assert not is_transformer(quantizer_for(tiny.classifier_model()).fused(Base()))
 
 
-def test_ranges_that_clip_too_much_are_widened_and_the_edges_stay(quantizer):
-    tuner, source, threads = quantizer.tuner(TUNED), quantizer.source, torch.get_num_threads()
-    tuning, graph = tuner.first_tuning(False), tuner.rounding.graph
-    edges = {x: tuning.ranges[x] for x in (*graph.inputs, *graph.outputs) if x in tuning.ranges}
-    sums = {node.input[0] for node in tuner.rounding.fused.graph.nodes if node.op_type == "exNorm"}
-    halved = {x: tuple(np.multiply(tuning.ranges[x], 0.5)) for x in sums}
-    narrow = replace(tuning, ranges={**tuning.ranges, **halved})
+def with_halved_ranges(tuning, tensors):
+    halved = {name: tuple(np.multiply(tuning.ranges[name], 0.5)) for name in tensors}
+    return replace(tuning, ranges={**tuning.ranges, **halved})
 
-    how = source, source.tuning_samples[4:], 30, SILENT, NEVER
-    ranges = range_learning.learn_ranges(tuner.rounding, narrow, *how)
-    learned = replace(narrow, ranges={**narrow.ranges, **ranges})
-    assert tuner.if_better(learned, narrow, source.feeds[:4]) is learned
-    assert tuner.if_better(narrow, learned, source.feeds[:4]) is learned
-    assert all(learned.ranges[x] == pytest.approx(span) for x, span in edges.items())
+
+def loss(quantizer, tuning):
+    """On samples that tuning never sees."""
+    tuner, source = quantizer.tuner(TUNED), quantizer.source
+    feeds = [source.feed(sample) for sample in quantizer.workload.validation]
+    return tuner.losses([tuner.rounding.variant_quantizers((), tuning)], feeds)[0]
+
+
+def test_learning_widens_ranges_that_clip_too_much_and_leaves_the_edges(quantizer):
+    tuner, threads = quantizer.tuner(TUNED), torch.get_num_threads()
+    graph = tuner.rounding.fused.graph
+    sums = {node.input[0] for node in graph.nodes if node.op_type == "exNorm"}
+    narrow = with_halved_ranges(tuner.first_tuning(False), sums)
+    learned = GradientTuner(tuner, quantizer.source).learn_ranges(narrow)
+    assert loss(quantizer, learned) < loss(quantizer, narrow) / 2
+    for edge in (*graph.inputs, *graph.outputs):
+        assert learned.ranges[edge] == pytest.approx(narrow.ranges[edge])
     assert torch.get_num_threads() == threads
 
 
@@ -65,3 +71,36 @@ def test_learned_ranges_that_do_harm_are_not_stored(quantizer, monkeypatch):
     quantizer.prepare(TUNED)
     stored = quantizer.bases.tuning(TUNED)
     assert stored.ranges == tried[0].ranges and stored.input_shifts
+
+
+def peak_finder():
+    """As in a detector, the outputs hang on the few largest values of a map."""
+    graph = tiny.Graph()
+    x = graph.conv(graph.input("input", (1, 3, tiny.SIZE, tiny.SIZE)), 3, 8)
+    x = graph.op("Mul", x, graph.op("Mul", x, x), out="peaked")
+    x = graph.op("Conv", x, np.eye(8).reshape(8, 8, 1, 1), np.zeros(8), out="mixed")
+    return graph.model(graph.op("GlobalMaxPool", x))
+
+
+@pytest.fixture(scope="module")
+def detector(quantizer_for):
+    return quantizer_for(peak_finder())
+
+
+def test_weighing_restores_the_values_that_the_outputs_hang_on(detector, monkeypatch):
+    tuner = detector.tuner(TUNED)
+    narrow = with_halved_ranges(tuner.first_tuning(False), ["peaked"])
+    by_gradients = GradientTuner(tuner, detector.source)
+    assert by_gradients.weigh_ranges(narrow) is narrow  # probes serve a small model well
+    monkeypatch.setattr(gradients, "_LARGE_MS", 0)
+    weighed = by_gradients.weigh_ranges(narrow)
+    assert weighed.ranges["peaked"][1] > 0.9 * tuner.statistics["peaked"].extent[1]
+    assert loss(detector, weighed) < loss(detector, narrow) / 2
+
+
+def test_weighed_ranges_that_do_harm_are_dropped(detector, monkeypatch):
+    monkeypatch.setattr(gradients, "_LARGE_MS", 0)
+    monkeypatch.setattr(gradients, "least_harm_range", lambda *_: (-0.01, 0.01))
+    tuner = detector.tuner(TUNED)
+    tuning = tuner.first_tuning()
+    assert GradientTuner(tuner, detector.source).weigh_ranges(tuning) is tuning

@@ -6,7 +6,8 @@ each convolution is corrected before the next is measured.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto
@@ -15,9 +16,10 @@ from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.parallel import parallel_map
 from rkmix.graph.editor import Graph
 from rkmix.quant.fake_quant import Quantizers, Stage, Step, Tensors, split_stages
+from rkmix.quant.level import Level
 from rkmix.quant.output_views import OutputView
 from rkmix.quant.probing import outputs_loss, pass_cost
-from rkmix.quant.rounding import Rounding, Tuning
+from rkmix.quant.rounding import Rounding
 from rkmix_agent.arrays import Array
 
 _MIN_SAMPLES, _MAX_SAMPLES = 8, 32
@@ -28,19 +30,24 @@ _RECTIFIERS = ("Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "exSwish", "ex
 _NEGATIVE_WEIGHT = np.float32(0.02)
 
 
+@dataclass(frozen=True)
+class Drift:
+    shifts: Mapping[str, Array]  # to add to each bias, by its name; none unless the outputs gain
+    loss: float  # of the outputs, with those shifts
+
+
 def measure_drift(
     rounding: Rounding,
-    lifted: Collection[str],
-    tuning: Tuning,
+    quantizers: Quantizers,
+    levels: Collection[Level],
     views: Sequence[OutputView],
     feeds: Sequence[Tensors],
     deadline: Deadline = NEVER,
-) -> dict[str, Array]:
-    """What to add to each bias, by its name; nothing unless the outputs gain by it.
-    `tuning` is the variant's own."""
-    graph, quantizers = rounding.graph, rounding.variant_quantizers(lifted, tuning)
+) -> Drift:
+    """`levels` are those that are in the quantizers."""
+    graph = rounding.graph
     stages = _stages(rounding, quantizers)
-    level_of = {level.writer[1]: level for level in tuning.levels}
+    level_of = {level.writer[1]: level for level in levels}
     exact = plain = corrected = feeds = feeds[: _samples(graph, stages)]
     shifts = {}
     for stage in stages:
@@ -64,9 +71,10 @@ def measure_drift(
         for tensors, fp32, feed in zip(run, exact, feeds, strict=True):
             truth = [v.reference(fp32[x], feed) for v, x in zip(views, graph.outputs, strict=True)]
             total += outputs_loss(views, [tensors[x] for x in graph.outputs], truth)
-        return total
+        return total / len(feeds)
 
-    return shifts if shifts and loss(corrected) < loss(plain) else {}
+    before, after = loss(plain), loss(corrected)
+    return Drift(shifts, after) if after < before else Drift({}, before)
 
 
 def _drifts(rounding: Rounding, quantizers: Quantizers, node: NodeProto) -> bool:

@@ -10,6 +10,7 @@ from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.parallel import parallel_map
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.bias import weight_shifts, with_kept_sums, with_ranges
+from rkmix.quant.drift import measure_drift
 from rkmix.quant.fake_quant import FakeQuantModel, Quantizers, Tensors
 from rkmix.quant.level_search import LevelSearch
 from rkmix.quant.output_views import OutputView
@@ -26,7 +27,6 @@ from rkmix_agent.arrays import Array
 _RANKING_PROBES, _RANKING_MS = 96, 50
 _RANGE_PROBES, _RANGE_MS = 108, 160
 _LEVELLED_TENSORS, _LAST_CHECK_SAMPLES = 16, 16
-_LEVELS_SLACK = 1.25  # levels add drift, which each variant cancels later
 _KERNELS, _KERNEL_GAIN = 6, 0.25
 
 
@@ -119,16 +119,27 @@ class Tuner:
         fitted = [index for index in range(len(self._feeds)) if index not in judges]
         search = LevelSearch(self.rounding, self.statistics, prober, tuning, len(judges), fitted)
         levelled, lowered = search.run(sources, count, self._progress)
-        if not levelled.levels:
-            return tuning, list(sources)
-        # Errors can add up, and a rare sample can tip over. So the levels are judged once more,
-        # with every rounding that is no worse.
+        if levelled.levels and self._is_better_together(levelled, tuning, sources):
+            return levelled, lowered
+        return tuning, list(sources)
+
+    def _is_better_together(
+        self, levelled: Tuning, plain: Tuning, sources: Sequence[LossSource]
+    ) -> bool:
+        """Errors can add up, and a rare sample can tip over. So the levels are judged once more on
+        many samples, with every rounding that is no worse."""
         tensors = {(level.tensor,) for level in levelled.levels}
         worst = max(source.loss for source in sources if source.tensors in tensors)
         rounded = [source for source in sources if source.loss <= worst]
-        probes = [quantizers_of(self.rounding, rounded, each) for each in (tuning, levelled)]
-        before, after = self.losses(probes, self._feeds[:_LAST_CHECK_SAMPLES])
-        return (levelled, lowered) if after < _LEVELS_SLACK * before else (tuning, list(sources))
+        probes = [quantizers_of(self.rounding, rounded, each) for each in (plain, levelled)]
+        feeds = self._feeds[:_LAST_CHECK_SAMPLES]
+        before, after = self.losses(probes, feeds)
+        if after >= before and plain.input_shifts:  # it may be drift, which each variant cancels
+            before, after = (
+                measure_drift(self.rounding, *each, self._views, feeds, self._deadline).loss
+                for each in zip(probes, ((), levelled.levels), strict=True)
+            )
+        return bool(after < before)
 
     def losses(self, quantizers: Sequence[Quantizers], feeds: Sequence[Tensors]) -> Array:
         """Unlike the prober, it keeps no sample's tensors."""

@@ -114,8 +114,8 @@ class Quantizer:
         if bases.tuning(variant.base).input_shifts and not bases.has_drift(variant):
             rounding, tuning = bases.rounding(variant.base), bases.variant_tuning(variant)
             exact = unrounded_units(rounding.units, variant)
-            drift = measure_drift(rounding, exact, tuning, source.views, source.feeds, deadline)
-            bases.save_drift(variant, drift)
+            how = rounding.variant_quantizers(exact, tuning), tuning.levels, source.views
+            bases.save_drift(variant, measure_drift(rounding, *how, source.feeds, deadline).shifts)
 
     def release_memory(self) -> None:
         self._tuners.clear()
