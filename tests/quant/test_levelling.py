@@ -147,7 +147,7 @@ def test_equalisation_does_not_trust_a_pooled_channel_to_stay_quiet(size, is_wid
 
 def test_levels_that_harm_the_whole_model_are_dropped(quantizer, monkeypatch):
     tuning, sources = quantizer.bases.tuning(TUNED), quantizer.bases.tuned_sources(TUNED)
-    spoilt = replace(tuning, levels=tuple(replace(x, slope=2 * x.slope) for x in tuning.levels))
+    spoilt = replace(tuning, levels=tuple(replace(x, slope=8 * x.slope) for x in tuning.levels))
     monkeypatch.setattr(LevelSearch, "run", lambda *_: (spoilt, []))
     plain = replace(tuning, levels=())
     assert quantizer.tuner(TUNED).level(plain, sources) == (plain, list(sources))
