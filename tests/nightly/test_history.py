@@ -64,6 +64,20 @@ def test_a_baseline_that_names_no_suite_serves_each_until_it_records_its_own(tmp
     assert [history.baseline("net", setup).reading.score for setup in setups] == [60, 70]
 
 
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_an_older_history_serves_any_suite_and_is_then_closed_to_older_releases(
+    tmp_path, monkeypatch, version
+):
+    released = Path(__file__).parents[1] / "runs/released" / version / "history.sqlite"
+    history = History(shutil.copy(released, tmp_path / "h"))
+    recorded, _ = history.points("stored", "emulated")
+    baseline = history.baseline("stored", replace(recorded.setup, suite="suite.toml"))
+    assert baseline.reading.score == recorded.figures[0]
+    monkeypatch.setattr("rkmix.store.history.VERSION", 2)
+    with pytest.raises(InputError, match="has version 3"):
+        History(history.path)
+
+
 def test_a_history_of_version_1_takes_files_and_keeps_only_the_current_ones(tmp_path):
     path = shutil.copy(Path(__file__).parents[1] / "runs/released/1/history.sqlite", tmp_path / "h")
     history = History(path)

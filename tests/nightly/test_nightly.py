@@ -140,7 +140,7 @@ def test_suites_that_share_a_history_and_a_case_s_name_share_no_baseline(run, tm
     (tmp_path / "other.toml").write_text(SUITE.replace("net.rknn", "other.rknn"))
     [result] = night_of("other.toml").results  # nor does it miss the first suite's other board
     assert result.outcome == "inconclusive"
-    assert "suite: ../suite.toml → ../other.toml" in result.reason
+    assert "suite: suite.toml → other.toml" in result.reason
     night_of("other.toml", record_baseline=True)
     for suite, ms in (("suite.toml", 10), ("other.toml", 10.5)):
         [result] = night_of(suite, boards=["rock"]).results

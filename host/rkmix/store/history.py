@@ -16,7 +16,7 @@ from rkmix.errors import InputError
 from rkmix.store.nights import STAGES, CaseResult, Outcome, Reading, Setup
 from rkmix_agent.arrays import Array, pack_arrays, read_arrays
 
-VERSION = 2
+VERSION = 3
 FILE_NAME = "history.sqlite"
 FIGURES = ("score", *(f"{stage}_ms" for stage in STAGES), "memory_bytes")
 _APPLICATION_ID = int.from_bytes(b"rkmx", "big")
@@ -45,7 +45,9 @@ CREATE TABLE files (
 );
 CREATE TABLE retirements (result INTEGER PRIMARY KEY REFERENCES results)
 """
-_MIGRATIONS = (_FIRST, _SECOND)  # each leads from the version that is its index to the next
+_THIRD = ""  # setups name their suite. An older rkmix would take one suite's baseline for another's
+# Each leads from the version that is its index to the next.
+_MIGRATIONS = (_FIRST, _SECOND, _THIRD)
 
 
 @dataclass(frozen=True)

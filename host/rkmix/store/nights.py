@@ -34,7 +34,7 @@ class Setup:
     latency_source: LatencySource
     clocks_locked: bool
     mode: DeployMode
-    suite: str = ""  # where its file lies; before 0.3.0, a case was known by its name alone
+    suite: str = ""  # its place; before 0.3.0, a case was known by its name alone
 
     @property
     def timing(self) -> str:

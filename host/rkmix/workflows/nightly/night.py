@@ -1,6 +1,5 @@
 """One night: prepares each case, measures it on its boards, and stores the results."""
 
-import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from rkmix.store.nights import EXIT_CODES, CaseResult, Night
 from rkmix.toolkit.emulated import NAME as EMULATED
 from rkmix.toolkit.emulated import doomed_folder
 from rkmix.workflows.nightly.case_run import CaseRun
+from rkmix.workflows.nightly.place import suite_place
 from rkmix.workflows.nightly.runner import OpenBench, reason_for, run_cases
 from rkmix.workflows.nightly.subject import open_source, prepare
 from rkmix.workflows.nightly.suite import Case, load_suite
@@ -53,7 +53,7 @@ def run_night(
                     "run a .rknn. Name a real board, or pick the other cases with --case."
                 )
     out.mkdir(parents=True, exist_ok=True)
-    store, place = History(history), _place_of(Path(suite), history)
+    store, place = History(history), suite_place(Path(suite), history)
     present = {source.case.name: identities for identities, source in plans}
     missed = [] if emulated or boards else _missed(present, retire, place, store)
 
@@ -95,15 +95,6 @@ def run_night(
     results = tuple(entry.result for entry in entries)
     outcome = next(x for x in EXIT_CODES if any(result.outcome == x for result in results))
     return Night(started, outcome, results, out), store
-
-
-def _place_of(suite: Path, history: Path) -> str:
-    """Tells a suite from the others in its history. It stays the same if the two move together,
-    and in each checkout of a repository, since a CI runner makes those in several folders."""
-    suite, history = suite.resolve(), history.resolve()
-    checkout = next((folder for folder in suite.parents if (folder / ".git").exists()), None)
-    anchor = checkout if checkout and checkout not in history.parents else history
-    return os.path.relpath(suite, anchor.parent)
 
 
 def _missed(
