@@ -70,6 +70,14 @@ def test_a_variant_that_rounds_nothing_has_none(quantizer):
     assert not quantizer.bases.variant_tuning(variant).drift
 
 
+def test_a_split_variant_corrects_nothing_that_the_cpu_runs(quantizer):
+    variant, graph = Variant(TUNED, split=("shifted1",)), quantizer.bases.rounding(TUNED).graph
+    quantizer.cancel_drift(variant)
+    [reader] = graph.consumers("shifted1")
+    shifts = quantizer.bases.variant_tuning(variant).drift
+    assert shifts and reader.input[2] not in shifts
+
+
 def test_corrections_that_harm_the_outputs_are_dropped(quantizer, monkeypatch):
     source, tuning = quantizer.source, quantizer.bases.tuning(TUNED)
     rounding = quantizer.bases.rounding(TUNED)

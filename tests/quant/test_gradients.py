@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from rkmix.core.deadline import NEVER
 from rkmix.core.variant import Base
+from rkmix.progress import SILENT
 from rkmix.quant import gradients
 from rkmix.quant.gradients import GradientTuner, is_transformer
 from rkmix.quant.qat import range_learning
+from rkmix.quant.tuner import Tuner
 from tests.support import tiny
 
 TUNED, TOKENS, WIDTH = Base(algorithm="tuned"), 16, 32
@@ -68,9 +71,19 @@ def test_learned_ranges_that_do_harm_are_not_stored(quantizer, monkeypatch):
         return {name: (low * 30, high * 30) for name, (low, high) in tuning.ranges.items()}
 
     monkeypatch.setattr(range_learning, "learn_ranges", spoil)
+    monkeypatch.setattr(Tuner, "level", lambda _, *given: tried.append("levels") or given)
     quantizer.prepare(TUNED)
     stored = quantizer.bases.tuning(TUNED)
     assert stored.ranges == tried[0].ranges and stored.input_shifts
+    assert tried[1:] == ["levels"]  # as any other model gets them
+
+
+def test_a_gradient_that_is_not_finite_moves_no_range(quantizer, monkeypatch):
+    monkeypatch.setattr(range_learning, "output_distance", lambda _, x, __: (0 * x).sqrt().sum())
+    tuner, source = quantizer.tuner(TUNED), quantizer.source
+    tuning = tuner.first_tuning(False)
+    how = source, source.tuning_samples, 2, SILENT, NEVER
+    assert np.isfinite([*range_learning.learn_ranges(tuner.rounding, tuning, *how).values()]).all()
 
 
 def peak_finder():
@@ -96,6 +109,20 @@ def test_weighing_restores_the_values_that_the_outputs_hang_on(detector, monkeyp
     weighed = by_gradients.weigh_ranges(narrow)
     assert weighed.ranges["peaked"][1] > 0.9 * tuner.statistics["peaked"].extent[1]
     assert loss(detector, weighed) < loss(detector, narrow) / 2
+
+
+def test_a_failed_backward_pass_leaves_the_ranges_as_they_were(quantizer, detector, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("derivative is not implemented")
+
+    monkeypatch.setattr(gradients, "_LARGE_MS", 0)
+    monkeypatch.setattr(torch.autograd, "grad", fail)
+    monkeypatch.setattr(torch.autograd, "backward", fail)
+    for each in (quantizer, detector):
+        tuning = each.tuner(TUNED).first_tuning()
+        by_gradients = GradientTuner(each.tuner(TUNED), each.source)
+        assert by_gradients.weigh_ranges(tuning) is tuning
+        assert by_gradients.learn_ranges(tuning) is None
 
 
 def test_weighed_ranges_that_do_harm_are_dropped(detector, monkeypatch):

@@ -14,6 +14,7 @@ from onnx import NodeProto
 
 from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.parallel import parallel_map
+from rkmix.graph.cutting import nodes_behind
 from rkmix.graph.editor import Graph
 from rkmix.quant.fake_quant import Quantizers, Stage, Step, Tensors, split_stages
 from rkmix.quant.level import Level
@@ -43,10 +44,14 @@ def measure_drift(
     views: Sequence[OutputView],
     feeds: Sequence[Tensors],
     deadline: Deadline = NEVER,
+    split: Collection[str] = (),
 ) -> Drift:
-    """`levels` are those that are in the quantizers."""
+    """`levels` are those that are in the quantizers. What follows a `split` is not corrected,
+    since the CPU runs it with the model's own biases."""
     graph = rounding.graph
-    stages = _stages(rounding, quantizers)
+    on_npu = nodes_behind(graph.nodes, split) if split else graph.nodes
+    drifting = {node.output[0] for node in on_npu if _drifts(rounding, quantizers, node)}
+    stages = _stages(graph, drifting)
     level_of = {level.writer[1]: level for level in levels}
     exact = plain = corrected = feeds = feeds[: _samples(graph, stages)]
     shifts = {}
@@ -54,7 +59,7 @@ def measure_drift(
         deadline.check()
         exact, rounded = _advance(stage, stage.compile(), exact), stage.compile(quantizers)
         plain, corrected = (_advance(stage, rounded, run) for run in (plain, corrected))
-        if not _drifts(rounding, quantizers, stage.nodes[-1]):
+        if stage.nodes[-1].output[0] not in drifting:
             continue
         sums, bias = stage.nodes[-1].output[0], stage.nodes[-1].input[2]
         wanted, found = (np.stack([_table(x[sums]) for x in run]) for run in (exact, corrected))
@@ -81,13 +86,13 @@ def _drifts(rounding: Rounding, quantizers: Quantizers, node: NodeProto) -> bool
     return bool(rounding.own_bias(node)) and (node.name, node.input[0]) in quantizers.grids
 
 
-def _stages(rounding: Rounding, quantizers: Quantizers) -> list[Stage]:
+def _stages(graph: Graph, drifting: Collection[str]) -> list[Stage]:
     groups: list[list[NodeProto]] = [[]]
-    for node in rounding.graph.nodes:
+    for node in graph.nodes:
         groups[-1].append(node)
-        if _drifts(rounding, quantizers, node):
+        if node.output[0] in drifting:
             groups.append([])
-    return list(split_stages(rounding.graph, groups, rounding.graph.outputs))
+    return list(split_stages(graph, groups, graph.outputs))
 
 
 def _samples(graph: Graph, stages: Sequence[Stage]) -> int:

@@ -28,6 +28,8 @@ _MAX_BYTES = 1 << 31  # of all the tensors, which a backward pass has to keep
 _LEARNING_STEPS, _WEIGHING_MS = 30, 3500  # at an effort of 1
 _MIN_WEIGHED, _MAX_WEIGHED, _JUDGES = 8, 32, 12  # samples
 _MIN_GAIN = 0.1
+# PyTorch raises the second where an operator has no backward pass, and when memory runs out.
+_NO_GRADIENTS = InputError, RuntimeError
 
 
 def is_transformer(fused: FusedModel) -> bool:
@@ -60,7 +62,7 @@ class GradientTuner:
         count = int(np.clip(_WEIGHING_MS * self._effort / ms, _MIN_WEIGHED, _MAX_WEIGHED))
         groups, found = clippable_groups(rounding, seen), {}
         self._progress.stage("Weighing the ranges", min(count, len(self._source.feeds)))
-        with suppress(InputError):
+        with suppress(*_NO_GRADIENTS):
             how = self._source, count, self._progress, self._deadline
             found = sensitivities(rounding, seen, groups, *how)
         if not found:
@@ -72,12 +74,12 @@ class GradientTuner:
         before, after = self._tuner.losses(probes, self._source.feeds[-_JUDGES:])
         return weighed if after < before else tuning
 
-    def learn_ranges(self, tuning: Tuning) -> Tuning:
-        """For a transformer: moves all the ranges together."""
+    def learn_ranges(self, tuning: Tuning) -> Tuning | None:
+        """For a transformer: moves all the ranges together. None if that gains nothing."""
         rounding, source = self._rounding, self._source
         judges = min(len(source.feeds) // 4, _JUDGES)
-        if not self._is_possible or not judges:
-            return tuning
+        if not self._is_possible or not judges or not is_transformer(rounding.fused):
+            return None
         from rkmix.quant.qat.range_learning import learn_ranges
 
         # What is clipped belongs to a few tokens, and a bias would spread it over all of them.
@@ -86,9 +88,9 @@ class GradientTuner:
         how = source, source.tuning_samples[judges:], steps, self._progress, self._deadline
         try:
             ranges = learn_ranges(rounding, plain, *how)
-        except InputError:
-            return tuning
+        except _NO_GRADIENTS:
+            return None
         learned = replace(plain, ranges={**plain.ranges, **rounding.with_followers(ranges)})
         probes = [rounding.variant_quantizers((), each) for each in (tuning, learned)]
         before, after = self._tuner.losses(probes, source.feeds[:judges])
-        return learned if after < (1 - _MIN_GAIN) * before else tuning
+        return learned if after < (1 - _MIN_GAIN) * before else None

@@ -12,7 +12,7 @@ from rkmix.core.variant import Base, Variant
 from rkmix.graph.fused_model import FusedModel
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.drift import measure_drift
-from rkmix.quant.gradients import GradientTuner, is_transformer
+from rkmix.quant.gradients import GradientTuner
 from rkmix.quant.source import SourceModel
 from rkmix.quant.tuner import Tuner
 from rkmix.search.split import unrounded_units
@@ -101,8 +101,8 @@ class Quantizer:
             if can_change_weights:
                 tuning, sources = tuner.keep_sums(tuning, sources)
             tuning, sources = tuner.refine(tuning, sources)
-            if is_transformer(tuner.rounding.fused):
-                tuning = by_gradients.learn_ranges(tuning)
+            if learned := by_gradients.learn_ranges(tuning):
+                tuning = learned
             elif can_change_weights and self.settings.levelling:
                 tuning, sources = tuner.level(tuning, sources)
             self.bases.save_tuning(base, tuning, sources)
@@ -115,7 +115,8 @@ class Quantizer:
             rounding, tuning = bases.rounding(variant.base), bases.variant_tuning(variant)
             exact = unrounded_units(rounding.units, variant)
             how = rounding.variant_quantizers(exact, tuning), tuning.levels, source.views
-            bases.save_drift(variant, measure_drift(rounding, *how, source.feeds, deadline).shifts)
+            drift = measure_drift(rounding, *how, source.feeds, deadline, variant.split)
+            bases.save_drift(variant, drift.shifts)
 
     def release_memory(self) -> None:
         self._tuners.clear()

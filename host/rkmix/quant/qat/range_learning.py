@@ -51,6 +51,8 @@ def learn_ranges(
         loss = torch.stack([*map(output_distance, source.views, outputs, wanted)]).mean()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
-        optimiser.step()
+        # The root of a value that was rounded to zero has no finite gradient.
+        if student.stretch.grad is not None and student.stretch.grad.isfinite().all():
+            optimiser.step()
         progress.advance()
     return dict(student.learned().ranges)
