@@ -324,6 +324,18 @@ def test_a_tail_s_nms_gives_any_number_of_rows(tmp_path, board, capsys, score):
     assert boxes == (rows[0, ::2, :4].tolist() if score else [])
 
 
+def test_a_split_s_heads_have_the_anchors_that_the_search_verified(tmp_path, board, capsys):
+    """The config's mean nothing to a model that decodes its own boxes, so they may be any."""
+    metric = {"kind": "map", "decoder": "yolov5", "anchors": [[1, 1] * 3] * 3}
+    model = yolos.yolo("detect", "anchors")
+    workload = tiny.workload(tiny.project(tmp_path, model, 2, metric=metric))
+    maps = [np.zeros((1, 24, side, side), np.float32) for side in (8, 4, 2)]
+    maps[0][0, :6, 3, 3] = 0.5, 0.5, 0.5, 0.5, 1, 1  # the first anchor, 10 by 13, about (14, 14)
+    programs = Programs(workload, board, maps, split=Split("yolov5", 0.1))
+    [found] = programs.rows(capsys, tmp_path / "val/0000.png")
+    assert found["box"] == [9, 7.5, 19, 20.5]
+
+
 def test_an_end_to_end_model_s_heads_give_its_rows(tmp_path, board, capsys):
     """A place may have several classes, nothing is suppressed, and the model has only 20 rows."""
     scores = np.zeros((1, 3, 8, 8), np.float32)

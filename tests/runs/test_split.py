@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,10 +18,14 @@ from rkmix.api.finetune import finetune
 from rkmix.api.nightly import nightly
 from rkmix.api.rebuild import rebuild
 from rkmix.api.search import search
+from rkmix.core.variant import Variant
+from rkmix.cost.store import load_profile
 from rkmix.errors import InputError
+from rkmix.inputs.config import load_config
 from rkmix.search.budget import Budget
 from rkmix.store.export import open_export
-from rkmix.store.folder import RunFolder
+from rkmix.store.folder import PROFILE_FILE, RunFolder
+from rkmix.workflows.search import splitting
 from rkmix_agent.metrics.yolo import decode_yolo
 from tests.support import splittable, tiny
 from tests.support.standin.simulated import simulated_board
@@ -95,6 +100,25 @@ def test_a_rebuild_whose_boxes_are_decoded_otherwise_needs_its_tail(yolo, tmp_pa
     result = rebuild(yolo.export.folder, tmp_path / "out", model=tmp_path / "new.onnx")
     assert open_export(result.folder).manifest.split.heads == ""
     assert any("need tail.onnx" in note for note in result.notes)
+
+
+def test_no_split_keeps_in_int8_a_layer_that_the_user_lifts(yolo, monkeypatch):
+    run, config = RunFolder(yolo.found.run), load_config(yolo.config)
+    plan, profile = run.plan(), load_profile(run.path / PROFILE_FILE)
+    known = [SimpleNamespace(variant=Variant(), latency_ms=1, drop=0)]
+    monkeypatch.setattr(splitting, "search_splits", lambda whole, costs, cuts, *_: cuts)
+
+    def cuts(**changes):
+        changed = replace(plan, problem=replace(plan.problem, **changes))
+        how = profile, config.search, config.deploy.mode, Budget(max_latency=1)
+        return list(splitting.split_rounds(changed, run.bases, known, *how))
+
+    [heads] = cuts()
+    others = cuts(forced=heads.tensors[:1])
+    assert heads.heads == "yolov8" and others and not any(cut.heads for cut in others)
+    forced = heads.tensors[0], others[0].tensors[0]
+    assert others[0] in cuts(forced=forced)
+    assert others[0] not in cuts(forced=forced, pinned=("input",))  # by keep_io_dtypes
 
 
 def test_the_stages_of_a_diff_add_up(yolo):

@@ -66,6 +66,8 @@ def split_rounds(
     if heads and not set(heads.split).isdisjoint(problem.forced):  # they would have to stay INT8
         heads = None
     cuts = candidate_cuts(fused, costs, lifted, profile, heads)
+    if problem.pinned:  # then so would the ends of any other cut
+        cuts = [cut for cut in cuts if set(cut.tensors).isdisjoint(problem.forced)]
     whole = replace(
         problem, costs=price_units(problem.graph, plan.narrow, plan.wide, profile, mode)
     )
