@@ -121,4 +121,4 @@ def _shared_error(wanted: Array, found: Array, is_rectified: bool) -> Array:
     mean = errors.mean(axis=0)
     # One sample's large error, spread over all the others, would do more harm than good.
     agreement = mean**2 / (mean**2 + errors.var(axis=0) + np.finfo(float).tiny)
-    return np.nan_to_num(mean * agreement).astype(np.float32)
+    return np.asarray(np.nan_to_num(mean * agreement), np.float32)
