@@ -38,7 +38,7 @@ def test_edge_finders_get_it_and_the_toolkit_keeps_their_weights(quantizer_for, 
 
     samples = quantizer.workload.validation[:4]
     build = quantizer.build(Variant(base), tmp_path, samples)
-    shares = []
+    shares, tuning = [], quantizer.bases.variant_tuning(Variant(base))
     for each in (tuning, replace(tuning, kept_sums=())):
         probe = tuner.fake_quant.probe(tuner.rounding.variant_quantizers((), each))
         found = [probe(tuner.fake_quant.checkpoint(quantizer.source.feed(x)))[0] for x in samples]

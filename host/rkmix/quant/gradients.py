@@ -24,7 +24,7 @@ from rkmix.quant.tuner import Tuner
 
 _PRODUCTS_PER_NORM = 6  # at most; a transformer's block has six, and two normalisations
 _LARGE_MS = 50  # of an FP32 pass. Beyond it, a probe gets only a few samples
-_MAX_BYTES = 1 << 31  # of all the tensors, which a backward pass has to keep
+_MAX_BYTES = 1 << 30  # of a sample's tensors; a backward pass keeps them several times over
 _LEARNING_STEPS, _WEIGHING_MS = 30, 3500  # at an effort of 1
 _MIN_WEIGHED, _MAX_WEIGHED, _JUDGES = 8, 32, 12  # samples
 _MIN_GAIN = 0.1
