@@ -1,3 +1,3 @@
 """The light agent that runs on a board, and what it shares with the host."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

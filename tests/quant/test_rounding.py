@@ -63,7 +63,7 @@ def test_with_tuned_ranges_and_biases_both_models_give_the_simulator_s_outputs(q
     tuner = quantizer.tuner(base)
     rounding, tuning = tuner.rounding, tuner.first_tuning()
     quantizer.bases.save_tuning(base, tuning, ())
-    quantizer.cancel_drift(Variant(base))
+    quantizer.cancel_mean_shift(Variant(base))
     tuning = quantizer.bases.variant_tuning(Variant(base))
     probe = tuner.fake_quant.probe(rounding.variant_quantizers((), tuning))
     found = [probe(tuner.fake_quant.checkpoint(feed)) for feed in quantizer.source.feeds]

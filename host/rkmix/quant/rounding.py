@@ -45,8 +45,8 @@ class Tuning:
     """What rkmix changes in the toolkit's calibration.
 
     A convolution's bias takes its `weight_shifts` entry when its weights are INT8, and its
-    `input_shifts` entry when its input is. `drift` belongs to one variant, and is added last. All
-    three are keyed by the bias's name.
+    `input_shifts` entry when its input is. `mean_shift` belongs to one variant, and is added
+    last. All three are keyed by the bias's name.
     """
 
     ranges: Mapping[str, Range] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Tuning:
     input_shifts: Mapping[str, Array] = field(default_factory=dict)
     levels: tuple[Level, ...] = ()
     kept_sums: tuple[str, ...] = ()  # depthwise weights whose rounding keeps each kernel's sum
-    drift: Mapping[str, Array] = field(default_factory=dict)
+    mean_shift: Mapping[str, Array] = field(default_factory=dict)
 
     def rounding_only(self, tensors: Collection[str]) -> "Tuning":
         """With only the levels of these tensors, whose ranges and shifts are put in place."""
@@ -64,7 +64,7 @@ class Tuning:
             ranges |= level.ranges
             weights |= level.weight_shifts
             inputs |= level.input_shifts
-        return Tuning(ranges, weights, inputs, levels, self.kept_sums, self.drift)
+        return Tuning(ranges, weights, inputs, levels, self.kept_sums, self.mean_shift)
 
 
 @dataclass(frozen=True)
@@ -263,7 +263,7 @@ class Rounding:
             if self.unit_of[self.graph.consumers(name)[0].name] in units:
                 changed[name] = round_keeping_sums(self.graph.constants[name])
         changed |= apply_levels(tuning.levels, self.graph.constants | changed)
-        for name, shift in tuning.drift.items():
+        for name, shift in tuning.mean_shift.items():
             changed[name] = changed.get(name, self.graph.constants[name]) + shift
         return changed
 

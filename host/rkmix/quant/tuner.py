@@ -10,7 +10,7 @@ from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.parallel import parallel_map
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.bias import weight_shifts, with_kept_sums, with_ranges
-from rkmix.quant.drift import measure_drift
+from rkmix.quant.mean_shift import measure_mean_shift
 from rkmix.quant.fake_quant import FakeQuantModel, Quantizers, Tensors
 from rkmix.quant.level_search import LevelSearch
 from rkmix.quant.output_views import OutputView
@@ -134,9 +134,9 @@ class Tuner:
         probes = [quantizers_of(self.rounding, rounded, each) for each in (plain, levelled)]
         feeds = self._feeds[:_LAST_CHECK_SAMPLES]
         before, after = self.losses(probes, feeds)
-        if after >= before and plain.input_shifts:  # it may be drift, which each variant cancels
+        if after >= before and plain.input_shifts:  # each variant's mean shift will be cancelled
             before, after = (
-                measure_drift(self.rounding, *each, self._views, feeds, self._deadline).loss
+                measure_mean_shift(self.rounding, *each, self._views, feeds, self._deadline).loss
                 for each in zip(probes, ((), levelled.levels), strict=True)
             )
         return bool(after < before)

@@ -81,7 +81,7 @@ class _Tuned:
 
 
 @dataclass(frozen=True)
-class _Drift:
+class _MeanShift:
     shifts: Mapping[str, Sequence[float]]
     version: int = FORMAT_VERSION
 
@@ -154,28 +154,31 @@ class BaseStore:
     def tuned_sources(self, base: Base) -> Sequence[LossSource]:
         return load_record(self._tuning_file(base), _Tuned).sources
 
-    def has_drift(self, variant: Variant) -> bool:
-        return self._drift_file(variant).exists()
+    def has_mean_shift(self, variant: Variant) -> bool:
+        return self._mean_shift_file(variant).exists()
 
-    def save_drift(self, variant: Variant, shifts: Mapping[str, Array]) -> None:
-        save_record(self._drift_file(variant), _Drift(_lists(shifts)))
+    def save_mean_shift(self, variant: Variant, shifts: Mapping[str, Array]) -> None:
+        save_record(self._mean_shift_file(variant), _MeanShift(_lists(shifts)))
 
     def variant_tuning(self, variant: Variant) -> Tuning:
-        """With the levels that apply to the variant, and its drift if that was measured."""
+        """With the levels that apply to the variant, and its mean shift if that was measured."""
         tuning = self.tuning(variant.base)
         if tuning.levels:
             rounding = self.rounding(variant.base)
             tuning = rounding.variant_tuning(variant.lifted, tuning, variant.split)
-        if not self.has_drift(variant):
+        if not self.has_mean_shift(variant):
             return tuning
-        return replace(tuning, drift=_arrays(load_record(self._drift_file(variant), _Drift).shifts))
+        return replace(
+            tuning,
+            mean_shift=_arrays(load_record(self._mean_shift_file(variant), _MeanShift).shifts),
+        )
 
     def digest(self, variant: Variant) -> str:
         """Of all that a recipe is written from. `fused` checks the files that are named there."""
         base = variant.base
         records = [self.folder(base) / _CALIBRATION_FILE, self._folder / _ENDING_FILE]
         if base.algorithm == "tuned":
-            records += [self._tuning_file(base), self._drift_file(variant)]
+            records += [self._tuning_file(base), self._mean_shift_file(variant)]
         return short_hash([Blob.of(path).digest for path in records if path.exists()])
 
     def write_recipe(self, variant: Variant, folder: Path) -> dict[str, Blob]:
@@ -203,8 +206,8 @@ class BaseStore:
         write_atomically(folder / TAIL_FILE, tail_bytes(tail))
         return Blob.of(folder / TAIL_FILE)
 
-    def _drift_file(self, variant: Variant) -> Path:
-        return self.folder(variant.base) / "drift" / f"{variant.id}.json"
+    def _mean_shift_file(self, variant: Variant) -> Path:
+        return self.folder(variant.base) / "mean-shift" / f"{variant.id}.json"
 
     def _tuning_file(self, base: Base) -> Path:
         """Moving a layer to another device changes no tensor, so it shares the tuning."""

@@ -48,7 +48,7 @@ def build_variant(
             )
     if variant.split and not can_split(fused, variant):
         raise InputError("The model can no longer be split where the variant is. Search again.")
-    quantizer.cancel_drift(variant, deadline)
+    quantizer.cancel_mean_shift(variant, deadline)
     recipe = bases.write_recipe(variant, folder / "recipe")
     tail = bases.write_tail(variant, folder / "recipe")
     output = deadline.wait(builders.submit(BuildRecipe(recipe, tuple(samples)), folder))

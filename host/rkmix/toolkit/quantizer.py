@@ -11,7 +11,7 @@ from rkmix.core.settings import SearchSettings
 from rkmix.core.variant import Base, Variant
 from rkmix.graph.fused_model import FusedModel
 from rkmix.progress import SILENT, Progress
-from rkmix.quant.drift import measure_drift
+from rkmix.quant.mean_shift import measure_mean_shift
 from rkmix.quant.gradients import GradientTuner
 from rkmix.quant.source import SourceModel
 from rkmix.quant.tuner import Tuner
@@ -108,15 +108,15 @@ class Quantizer:
             self.bases.save_tuning(base, tuning, sources)
         return self.fused(base)
 
-    def cancel_drift(self, variant: Variant, deadline: Deadline = NEVER) -> None:
+    def cancel_mean_shift(self, variant: Variant, deadline: Deadline = NEVER) -> None:
         """The last thing that a variant of a prepared base needs. Any thread may call it."""
         bases, source = self.bases, self.source
-        if bases.tuning(variant.base).input_shifts and not bases.has_drift(variant):
+        if bases.tuning(variant.base).input_shifts and not bases.has_mean_shift(variant):
             rounding, tuning = bases.rounding(variant.base), bases.variant_tuning(variant)
             exact = unrounded_units(rounding.units, variant)
             how = rounding.variant_quantizers(exact, tuning), tuning.levels, source.views
-            drift = measure_drift(rounding, *how, source.feeds, deadline, variant.split)
-            bases.save_drift(variant, drift.shifts)
+            mean_shift = measure_mean_shift(rounding, *how, source.feeds, deadline, variant.split)
+            bases.save_mean_shift(variant, mean_shift.shifts)
 
     def release_memory(self) -> None:
         self._tuners.clear()

@@ -1,4 +1,4 @@
-"""Measures drift: the mean error that a variant's roundings together leave in each convolution.
+"""Measures the mean shift that a variant's roundings together leave in each convolution.
 
 `bias` corrects one rounding at a time, and only where a convolution reads it. But small errors that
 all samples share add up from layer to layer. So the rounded graph runs beside the FP32 one, and
@@ -32,12 +32,12 @@ _NEGATIVE_WEIGHT = np.float32(0.02)
 
 
 @dataclass(frozen=True)
-class Drift:
+class MeanShift:
     shifts: Mapping[str, Array]  # to add to each bias, by its name; none unless the outputs gain
     loss: float  # of the outputs, with those shifts
 
 
-def measure_drift(
+def measure_mean_shift(
     rounding: Rounding,
     quantizers: Quantizers,
     levels: Collection[Level],
@@ -45,13 +45,13 @@ def measure_drift(
     feeds: Sequence[Tensors],
     deadline: Deadline = NEVER,
     split: Collection[str] = (),
-) -> Drift:
+) -> MeanShift:
     """`levels` are those that are in the quantizers. What follows a `split` is not corrected,
     since the CPU runs it with the model's own biases."""
     graph = rounding.graph
     on_npu = nodes_behind(graph.nodes, split) if split else graph.nodes
-    drifting = {node.output[0] for node in on_npu if _drifts(rounding, quantizers, node)}
-    stages = _stages(graph, drifting)
+    mean_shifting = {node.output[0] for node in on_npu if _is_shifted(rounding, quantizers, node)}
+    stages = _stages(graph, mean_shifting)
     level_of = {level.writer[1]: level for level in levels}
     exact = plain = corrected = feeds = feeds[: _samples(graph, stages)]
     shifts = {}
@@ -59,7 +59,7 @@ def measure_drift(
         deadline.check()
         exact, rounded = _advance(stage, stage.compile(), exact), stage.compile(quantizers)
         plain, corrected = (_advance(stage, rounded, run) for run in (plain, corrected))
-        if stage.nodes[-1].output[0] not in drifting:
+        if stage.nodes[-1].output[0] not in mean_shifting:
             continue
         sums, bias = stage.nodes[-1].output[0], stage.nodes[-1].input[2]
         wanted, found = (np.stack([_table(x[sums]) for x in run]) for run in (exact, corrected))
@@ -79,18 +79,18 @@ def measure_drift(
         return total / len(feeds)
 
     before, after = loss(plain), loss(corrected)
-    return Drift(shifts, after) if after < before else Drift({}, before)
+    return MeanShift(shifts, after) if after < before else MeanShift({}, before)
 
 
-def _drifts(rounding: Rounding, quantizers: Quantizers, node: NodeProto) -> bool:
+def _is_shifted(rounding: Rounding, quantizers: Quantizers, node: NodeProto) -> bool:
     return bool(rounding.own_bias(node)) and (node.name, node.input[0]) in quantizers.grids
 
 
-def _stages(graph: Graph, drifting: Collection[str]) -> list[Stage]:
+def _stages(graph: Graph, mean_shifting: Collection[str]) -> list[Stage]:
     groups: list[list[NodeProto]] = [[]]
     for node in graph.nodes:
         groups[-1].append(node)
-        if node.output[0] in drifting:
+        if node.output[0] in mean_shifting:
             groups.append([])
     return list(split_stages(graph, groups, graph.outputs))
 
