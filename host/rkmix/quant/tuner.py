@@ -10,9 +10,9 @@ from rkmix.core.deadline import NEVER, Deadline
 from rkmix.core.parallel import parallel_map
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.bias import weight_shifts, with_kept_sums, with_ranges
-from rkmix.quant.mean_shift import measure_mean_shift
 from rkmix.quant.fake_quant import FakeQuantModel, Quantizers, Tensors
 from rkmix.quant.level_search import LevelSearch
+from rkmix.quant.mean_shift import measure_mean_shift
 from rkmix.quant.output_views import OutputView
 from rkmix.quant.probing import Prober, outputs_loss, pass_cost
 from rkmix.quant.range_search import RangeSearch

@@ -11,8 +11,8 @@ from rkmix.core.settings import SearchSettings
 from rkmix.core.variant import Base, Variant
 from rkmix.graph.fused_model import FusedModel
 from rkmix.progress import SILENT, Progress
-from rkmix.quant.mean_shift import measure_mean_shift
 from rkmix.quant.gradients import GradientTuner
+from rkmix.quant.mean_shift import measure_mean_shift
 from rkmix.quant.source import SourceModel
 from rkmix.quant.tuner import Tuner
 from rkmix.search.split import unrounded_units
