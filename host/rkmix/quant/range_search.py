@@ -14,7 +14,7 @@ from rkmix.graph.fused_model import Range
 from rkmix.progress import SILENT, Progress
 from rkmix.quant.bias import with_ranges
 from rkmix.quant.probing import Prober
-from rkmix.quant.ranges import deciding_tensor
+from rkmix.quant.ranges import deciding_tensor, is_unclipped
 from rkmix.quant.ranking import quantizers_of
 from rkmix.quant.rounding import Rounding, Tuning
 from rkmix.quant.statistics import ChannelStatistics
@@ -58,8 +58,7 @@ class RangeSearch:
         for index, source in enumerate(sources):
             inner = [(tensor,) for tensor in rounding.free_inner_tensors(source.units[0])]
             for group in [source.tensors] if source.tensors else inner:
-                # Calibration cannot show what an application would miss in a clipped edge.
-                if not {*graph.inputs, *graph.outputs}.intersection(group):
+                if not is_unclipped(rounding, group):
                     extent = statistics[deciding_tensor(graph, group)].extent
                     self._knobs.append(_Knob(index, group, extent))
 

@@ -19,6 +19,7 @@ _RANGE_KEEPING_OPS = {
     *("MaxPool", "AveragePool", "Resize", "DepthToSpace", "SpaceToDepth", "Slice", "Split"),
     *("Gather", "Relu", "Identity", "exWindow"),
 }
+_MOVING_OPS = ("Concat", "Reshape", "Transpose", "Flatten", "Slice", "Split")
 _FRACTIONS = np.geomspace(1, 1 / 64, 49)
 BINS = 2048
 # Clipping hits the strongest features, and all in one direction.
@@ -27,6 +28,7 @@ _CLIPPING_WEIGHT = 2.0
 _SENSITIVE_CLIPPING_WEIGHT = 16.0
 # A pooled channel shows one value for each sample: too few to have seen its largest.
 _POOLED_MARGIN = 1.4
+_SCORE_MARGIN = 1.4  # new data holds surer answers than a few calibration samples do
 _BOUNDED_OPS = ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Clip")
 
 
@@ -66,7 +68,9 @@ def choose_ranges(
     for group in tied_tensors(rounding):
         tensor = deciding_tensor(graph, group)
         chosen = ranges[tensor]
-        if not any(member in graph.inputs or member in graph.outputs for member in group):
+        if _holds_scores(rounding, tensor):
+            chosen = (0.0, min(chosen[1] * _SCORE_MARGIN, 1.0))
+        elif not is_unclipped(rounding, group):
             seen, producer = statistics[tensor], graph.producer(tensor)
             if seen.positions > 1:
                 chosen = least_error_range(seen, _importance(graph, tensor, len(seen.values)))
@@ -76,6 +80,27 @@ def choose_ranges(
     return ranges
 
 
+def is_unclipped(rounding: Rounding, group: tuple[str, ...]) -> bool:
+    """Calibration cannot show what an application would miss in a clipped edge, or score."""
+    graph = rounding.graph
+    is_edge = not {*graph.inputs, *graph.outputs}.isdisjoint(group)
+    return is_edge or _holds_scores(rounding, deciding_tensor(graph, group))
+
+
+def _holds_scores(rounding: Rounding, tensor: str) -> bool:
+    """Whether it is a Sigmoid's, and is only moved about on its way to the outputs."""
+    graph = rounding.fused.graph
+    writer, waiting = graph.producer(tensor), [tensor]
+    if writer is None or writer.op_type != "Sigmoid":
+        return False
+    while waiting:
+        for reader in graph.consumers(waiting.pop()):
+            if reader.op_type not in _MOVING_OPS:
+                return False
+            waiting += reader.output
+    return True
+
+
 def clippable_groups(
     rounding: Rounding, statistics: Mapping[str, ChannelStatistics]
 ) -> dict[str, tuple[str, ...]]:
@@ -83,8 +108,8 @@ def clippable_groups(
     graph, groups = rounding.graph, {}
     for group in tied_tensors(rounding):
         seen = statistics[tensor := deciding_tensor(graph, group)]
-        is_inner = {*graph.inputs, *graph.outputs}.isdisjoint(group)
-        if is_inner and not seen.is_pooled and 0 < np.ptp(seen.extent) < np.finfo(np.float32).max:
+        has_range = 0 < np.ptp(seen.extent) < np.finfo(np.float32).max
+        if has_range and not seen.is_pooled and not is_unclipped(rounding, group):
             groups[tensor] = group
     return groups
 
