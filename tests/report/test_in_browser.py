@@ -76,7 +76,8 @@ def test_the_page_answers_first_and_keeps_names_as_text(browser, tmp_path):
 
 def test_two_thousand_layers(browser, tmp_path):
     show(browser, tmp_path, [f"/block.{i}/Conv_output_0" for i in range(2000)])
-    assert count(browser, ".graph rect") == 2000 and count(browser, ".graph .cut") == 2
+    # At this depth five lifted layers cost under 1%, so they are the pick. One feeds a skip.
+    assert count(browser, ".graph rect") == 2000 and count(browser, ".graph .cut") == 3
     assert count(browser, "#layers details tr") == 2001
     page = browser.execute_script("const e = document.body; return [e.scrollWidth, e.scrollHeight]")
     assert page[0] <= 1160 and page[1] < 9000

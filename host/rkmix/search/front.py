@@ -66,10 +66,10 @@ def pareto_front(points: Iterable[Point]) -> list[Point]:
 def pick(points: Sequence[Point], budget: Budget) -> Pick:
     """Looks at all the points: one off the front may be the only one within, say, a class limit."""
 
-    def rank(point: Point) -> tuple[float, float, float]:
+    def rank(point: Point) -> tuple[float, ...]:
         excess = sum(limit.excess for limit in _excesses(point, budget))
-        speed, accuracy = point.cost_ms, _drop(point, budget)
-        return (excess, speed, accuracy) if budget.wants_speed else (excess, accuracy, speed)
+        speed, accuracy = point.cost_ms, (_drop(point, budget), round(point.estimate.points, 2))
+        return (excess, speed, *accuracy) if budget.wants_speed else (excess, *accuracy, speed)
 
     best = min(points, key=rank)
     if budget.wants_speed and not _excesses(best, budget):
