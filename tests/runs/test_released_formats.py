@@ -67,8 +67,9 @@ def test_released_settings_keep_their_meaning(folder, first):
     assert (board.name, board.identity, board.power_sensor) == ("rock", "board-1", "ina226")
 
 
-def test_what_version_2_added_opens_whole():
-    folder = RELEASED / "2"
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_what_version_2_added_opens_whole(version):
+    folder = RELEASED / version
     run = RunFolder(folder / "run")
     records = {"export/manifest.json": load_record(folder / "export/manifest.json", Manifest)}
     records |= {f"run/trials/{trial.id}/trial.json": trial for trial in run.trials()}
@@ -81,6 +82,15 @@ def test_what_version_2_added_opens_whole():
     config, [case] = load_config(folder), load_suite(folder / "suite.toml")
     assert not (config.data.sanity_check or config.search.split)
     assert case.tolerances.drift_percent == 6
+
+
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_a_released_trial_keeps_its_recipe_with_or_without_a_mean_shift(version):
+    run = RunFolder(RELEASED / version / "run")
+    for trial in run.trials():
+        assert run.bases.digest(trial.variant) == trial.digests["recipe"]
+        shifts = run.bases.variant_tuning(trial.variant).mean_shift
+        assert bool(shifts) == (version == "3" and trial.role == "search")
 
 
 def holds(opened, stored):
