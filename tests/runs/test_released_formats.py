@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -115,7 +116,7 @@ def test_a_released_history_still_holds_its_nights_and_baseline(folder):
     recorded, later = history.points("stored", "emulated")
     assert (recorded.recorded, later.outcome, later.baseline) == (True, "pass", recorded.figures)
     setup = Setup("emulated", "rk3588", "simulator", "modelled", False, DeployMode(outputs="raw"))
-    baseline = history.baseline("stored", setup)
+    baseline = history.baseline("stored", replace(setup, suite="suite.toml"))
     assert (baseline.reading.score, len(baseline.tallies)) == (recorded.figures[0], 8)
 
 
