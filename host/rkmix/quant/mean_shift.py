@@ -50,8 +50,8 @@ def measure_mean_shift(
     since the CPU runs it with the model's own biases."""
     graph = rounding.graph
     on_npu = nodes_behind(graph.nodes, split) if split else graph.nodes
-    mean_shifting = {node.output[0] for node in on_npu if _is_shifted(rounding, quantizers, node)}
-    stages = _stages(graph, mean_shifting)
+    shifted = {node.output[0] for node in on_npu if _is_shifted(rounding, quantizers, node)}
+    stages = _stages(graph, shifted)
     level_of = {level.writer[1]: level for level in levels}
     exact = plain = corrected = feeds = feeds[: _samples(graph, stages)]
     shifts = {}
@@ -59,7 +59,7 @@ def measure_mean_shift(
         deadline.check()
         exact, rounded = _advance(stage, stage.compile(), exact), stage.compile(quantizers)
         plain, corrected = (_advance(stage, rounded, run) for run in (plain, corrected))
-        if stage.nodes[-1].output[0] not in mean_shifting:
+        if stage.nodes[-1].output[0] not in shifted:
             continue
         sums, bias = stage.nodes[-1].output[0], stage.nodes[-1].input[2]
         wanted, found = (np.stack([_table(x[sums]) for x in run]) for run in (exact, corrected))
@@ -86,11 +86,11 @@ def _is_shifted(rounding: Rounding, quantizers: Quantizers, node: NodeProto) -> 
     return bool(rounding.own_bias(node)) and (node.name, node.input[0]) in quantizers.grids
 
 
-def _stages(graph: Graph, mean_shifting: Collection[str]) -> list[Stage]:
+def _stages(graph: Graph, shifted: Collection[str]) -> list[Stage]:
     groups: list[list[NodeProto]] = [[]]
     for node in graph.nodes:
         groups[-1].append(node)
-        if node.output[0] in mean_shifting:
+        if node.output[0] in shifted:
             groups.append([])
     return list(split_stages(graph, groups, graph.outputs))
 
