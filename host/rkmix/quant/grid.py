@@ -31,10 +31,14 @@ class Grid:
         return cls(float(grid.scale), int(grid.zero_point), bits)
 
     @classmethod
-    def of_weights(cls, weights: Any, axes: tuple[int, ...], xp: Any = np) -> "Grid":
-        """The values along `axes` share a scale."""
+    def of_weights(
+        cls, weights: Any, axes: tuple[int, ...], xp: Any = np, dead_scale: float = 1e-7
+    ) -> "Grid":
+        """The values along `axes` share a scale. The toolkit gives a channel of zeros a tiny one,
+        which leaves its bias all but exact."""
         lows, highs = (end(weights, axes, keepdims=True) for end in (xp.amin, xp.amax))
-        return cls.between(lows, highs, xp=xp)
+        is_dead = (lows == 0) & (highs == 0)
+        return cls.between(lows, xp.where(is_dead, highs + 255 * dead_scale, highs), xp=xp)
 
     @property
     def limits(self) -> tuple[Any, Any]:

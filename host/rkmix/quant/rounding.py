@@ -248,7 +248,9 @@ class Rounding:
             for node in self.nodes_of[unit]:
                 weights, bias = self._weight_grids.get(node.name), self.graph.constant(node, 2)
                 if weights and node.input[1] in changed:
-                    weights = Grid.of_weights(changed[node.input[1]], self.weight_axes(node))
+                    # The recipe gives changed weights their grids, and a dead channel a step of 1.
+                    axes = self.weight_axes(node)
+                    weights = Grid.of_weights(changed[node.input[1]], axes, dead_scale=1)
                     constants[node.name, node.input[1]] = weights.round(changed[node.input[1]])
                 if weights and bias is not None and node.input[0] in self.fused.ranges:
                     key, inputs = (node.name, node.input[2]), self.grid(node.input[0], tuning)
