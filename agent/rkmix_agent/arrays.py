@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+
+# NumPy parses a header with `ast`, which is not safe in threads before Python 3.11.8.
+_READING = threading.Lock()
 
 
 def pack_arrays(arrays: Mapping[str, Array]) -> bytes:
@@ -21,6 +25,7 @@ def pack_arrays(arrays: Mapping[str, Array]) -> bytes:
 
 
 def read_arrays(source: Path | bytes) -> dict[str, Array]:
-    """The arrays in the order in which they were packed."""
-    with np.load(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:
-        return {name: archive[name] for name in archive.files}
+    """In the order in which they were packed. The one array of an .npy file has the empty name."""
+    with _READING, io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as stream:
+        stored = np.load(stream)
+        return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)

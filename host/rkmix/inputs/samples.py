@@ -15,7 +15,7 @@ from rkmix.inputs.listing import Entry
 from rkmix.inputs.model_inputs import ModelInput
 from rkmix.inputs.workload import InputSpec
 from rkmix.runner.pictures import MODE_BY_CHANNELS, Placement
-from rkmix_agent.arrays import Array
+from rkmix_agent.arrays import Array, read_arrays
 
 
 @dataclass(frozen=True)
@@ -133,11 +133,9 @@ def _is_archive(entry: Entry) -> bool:
 
 
 def read_arrays_file(file: Path) -> dict[str, Array]:
-    """The one array of an .npy file has the empty name."""
+    """A file of the user's, which may hold anything."""
     try:
-        with file.open("rb") as stream:
-            stored = np.load(stream)
-            return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+        return read_arrays(file)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{file} is not a readable file of numeric arrays. Write it with numpy.save or savez."
