@@ -5,6 +5,7 @@ one range at a time cannot see that; a gradient through all the roundings can.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch.optim.adam import Adam
@@ -41,11 +42,12 @@ def learn_ranges(
     rounding = rounding.with_constants(rounding.variant_constants((), tuning))
     student = Student(rounding, (), tuning.ranges, None, device, source.batch)
     optimiser = Adam([student.stretch], betas=(0.9, 0.99), eps=1e-12)
+    fp32_outputs = cache(source.fp32_outputs)
     for step in range(steps):
         deadline.check()
         drawn = [samples[(step * _BATCH + index) % len(samples)] for index in range(_BATCH)]
         outputs, _ = student(make_batch(source.inputs, [x.arrays() for x in drawn], device))
-        truths = zip(*map(source.fp32_outputs, drawn), strict=True)
+        truths = zip(*map(fp32_outputs, drawn), strict=True)
         wanted = (torch.stack([*map(torch.tensor, truth)]) for truth in truths)
         optimiser.zero_grad()
         loss = torch.stack([*map(output_distance, source.views, outputs, wanted)]).mean()

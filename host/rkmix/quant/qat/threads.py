@@ -48,27 +48,26 @@ class ThreadChooser:
 
 
 @contextmanager
-def choosing_threads() -> Iterator[ThreadChooser]:
-    """Starts from what suits a few small layers, and gives PyTorch its own number back."""
-    most = torch.get_num_threads()
-    chooser, x, weights = ThreadChooser(most), torch.ones(4, 32, 56, 56), torch.ones(32, 32, 1, 1)
+def one_thread() -> Iterator[int]:
+    """Within a search the toolkit has the other cores, and results have to be repeatable.
+    Yields PyTorch's own number of threads, and gives it back afterwards."""
+    own = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
+        yield own
+    finally:
+        torch.set_num_threads(own)
+
+
+@contextmanager
+def choosing_threads() -> Iterator[ThreadChooser]:
+    """Starts from what suits a few small layers."""
+    with one_thread() as most:
+        chooser = ThreadChooser(most)
+        x, weights = torch.ones(4, 32, 56, 56), torch.ones(32, 32, 1, 1)
         for _ in range(_WARM_UP_STEPS):
             with chooser.step():
                 for _ in range(10):
                     torch.conv2d(x, weights).relu()
         chooser.forget_times()
         yield chooser
-    finally:
-        torch.set_num_threads(most)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Within a search the toolkit has the other cores, and results have to be repeatable."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
