@@ -85,6 +85,13 @@ def test_any_evidence_gives_finite_estimates_under_their_bounds(variants, refere
         assert np.isfinite(estimate.bound) and estimate.points <= estimate.bound
 
 
+def test_a_ruined_variant_loses_no_more_than_fp32s_score_unless_it_scored_under_zero():
+    for lost in (79.9, 95):
+        drops = [observed(lost, 2), observed(2.4, 1.3), observed(-1, 0.7)]
+        ruined = estimate_drops(drops, [0.95, 0.06, 0.015], 80)[0]
+        assert lost - 1 < ruined.points <= max(lost, 80)
+
+
 def test_a_variant_that_escaped_the_rare_mistakes_does_not_vouch_for_the_others():
     drops = [observed(*each, 24) for each in ((1.8, 0.7), (1.5, 0.6), (1.3, 0.6), (0.3, 0.03))]
     assert estimate_drops(drops, [0.0021, 0.0017, 0.0016, 0.0008], 100)[1].bound > 1

@@ -60,9 +60,10 @@ def estimate_drops(
         moments.append((mean, square))
     weights = np.exp(log_weights - logsumexp(log_weights))
     estimates = []
-    for mean, square in moments:
+    for drop, (mean, square) in zip(drops, moments, strict=True):
         points = float(weights @ mean)
         spread = max(float(weights @ square) - points**2, 0.0) ** 0.5
+        points = min(points, max(reference, drop.points))  # few metrics can fall under zero
         estimates.append(Estimate(points, points + _MARGIN * spread))
     return estimates
 
