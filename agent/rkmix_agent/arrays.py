@@ -14,7 +14,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 # NumPy parses a header with `ast`, which is not safe in threads before Python 3.11.8.
-_READING = threading.Lock()
+READING = threading.RLock()
 
 
 def pack_arrays(arrays: Mapping[str, Array]) -> bytes:
@@ -26,6 +26,6 @@ def pack_arrays(arrays: Mapping[str, Array]) -> bytes:
 
 def read_arrays(source: Path | bytes) -> dict[str, Array]:
     """In the order in which they were packed. The one array of an .npy file has the empty name."""
-    with _READING, io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as stream:
+    with READING, io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as stream:
         stored = np.load(stream)
         return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)

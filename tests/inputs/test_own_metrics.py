@@ -1,5 +1,6 @@
 import json
 import runpy
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from scipy.stats import spearmanr
 
 from rkmix.errors import InputError
+from rkmix.inputs.user_code import UserCode
 from tests.support import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "metrics"
@@ -40,6 +42,18 @@ def points(workload):
     pairs = zip(workload.validation, tiny.fp32_outputs(workload), strict=True)
     tallies = {each.name: workload.metric.tally(each.name, outputs) for each, outputs in pairs}
     return workload.metric.summarise(tallies).points
+
+
+def test_a_users_code_overlaps_neither_itself_nor_the_reading_of_arrays(tmp_path):
+    workload = load(tmp_path)
+    sample, outputs = workload.validation[0], tiny.fp32_outputs(workload)[0]
+    with ThreadPoolExecutor(2) as threads, UserCode(tmp_path / "m.py", "Hits").blamed("tallying"):
+        others = (
+            threads.submit(workload.metric.tally, sample.name, outputs),
+            threads.submit(sample.arrays),
+        )
+        assert not wait(others, timeout=0.1).done
+    assert others[0].result() == 1 and len(others[1].result()) == 1
 
 
 def test_tallies_are_averaged_unless_the_user_summarises(tmp_path):

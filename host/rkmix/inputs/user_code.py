@@ -13,6 +13,7 @@ from typing import Any
 from rkmix.core.toml_files import suggest
 from rkmix.errors import InputError
 from rkmix.inputs.imported_files import imported_files
+from rkmix_agent.arrays import READING
 
 _helpers: set[str] = set()  # the modules that only users' code has imported
 
@@ -60,9 +61,13 @@ class UserCode:
 
     @contextmanager
     def blamed(self, doing: str) -> Iterator[None]:
-        """Turns any failure into a short message that points at the user's line."""
+        """Turns any failure into a short message that points at the user's line.
+
+        One thread at a time gets in: the code may keep state, or read arrays with NumPy.
+        """
         try:
-            yield
+            with READING:
+                yield
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f", line {each.lineno}" for each in frames if each.filename == str(self.file)]
