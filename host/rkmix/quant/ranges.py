@@ -68,9 +68,9 @@ def choose_ranges(
     for group in tied_tensors(rounding):
         tensor = deciding_tensor(graph, group)
         chosen = ranges[tensor]
-        if _holds_scores(rounding, tensor):
+        if _holds_scores(rounding, group):
             chosen = (0.0, min(chosen[1] * _SCORE_MARGIN, 1.0))
-        elif not is_unclipped(rounding, group):
+        elif not _is_edge(graph, group):
             seen, producer = statistics[tensor], graph.producer(tensor)
             if seen.positions > 1:
                 chosen = least_error_range(seen, _importance(graph, tensor, len(seen.values)))
@@ -82,16 +82,17 @@ def choose_ranges(
 
 def is_unclipped(rounding: Rounding, group: tuple[str, ...]) -> bool:
     """Calibration cannot show what an application would miss in a clipped edge, or score."""
-    graph = rounding.graph
-    is_edge = not {*graph.inputs, *graph.outputs}.isdisjoint(group)
-    return is_edge or _holds_scores(rounding, deciding_tensor(graph, group))
+    return _is_edge(rounding.graph, group) or _holds_scores(rounding, group)
 
 
-def _holds_scores(rounding: Rounding, tensor: str) -> bool:
-    """Whether it is a Sigmoid's, and is only moved about on its way to the outputs."""
-    graph = rounding.fused.graph
-    writer, waiting = graph.producer(tensor), [tensor]
-    if writer is None or writer.op_type != "Sigmoid":
+def _is_edge(graph: Graph, group: tuple[str, ...]) -> bool:
+    return not {*graph.inputs, *graph.outputs}.isdisjoint(group)
+
+
+def _holds_scores(rounding: Rounding, group: tuple[str, ...]) -> bool:
+    """Whether it has only Sigmoids' values, which are only moved about on their way out."""
+    graph, waiting = rounding.fused.graph, [group[0]]
+    if not _is_from_sigmoids(graph, group[0]):
         return False
     while waiting:
         for reader in graph.consumers(waiting.pop()):
@@ -99,6 +100,14 @@ def _holds_scores(rounding: Rounding, tensor: str) -> bool:
                 return False
             waiting += reader.output
     return True
+
+
+def _is_from_sigmoids(graph: Graph, tensor: str) -> bool:
+    writer = graph.producer(tensor)
+    if writer and writer.op_type in _MOVING_OPS:
+        moved = writer.input if writer.op_type == "Concat" else writer.input[:1]
+        return all(_is_from_sigmoids(graph, each) for each in moved)
+    return writer is not None and writer.op_type == "Sigmoid"
 
 
 def clippable_groups(

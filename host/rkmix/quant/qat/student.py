@@ -20,7 +20,7 @@ from rkmix.graph.fusion import CONVOLUTIONS
 from rkmix.quant.grid import Grid, round_bias
 from rkmix.quant.qat.network import Batch, Network
 from rkmix.quant.qat.straight_through import pass_through, round_activations
-from rkmix.quant.ranges import tied_tensors
+from rkmix.quant.ranges import is_unclipped, tied_tensors
 from rkmix.quant.rounding import Follower, Rounding, Tuning, channel_axis
 from rkmix.quant.statistics import ChannelStatistics
 from rkmix_agent.arrays import Array
@@ -102,8 +102,8 @@ def _has_learned_range(graph: Graph, inner: str) -> bool:
 
 class Student(nn.Module):
     """Inputs and outputs keep their ranges, so code that reads raw buffers still works. So do
-    the tensors of a `split`, and what follows them is not trained, since a decoder may stand in.
-    Without `seen`, only the ranges are trained."""
+    scores, and the tensors of a `split`. What follows those is not trained, since a decoder may
+    stand in. Without `seen`, only the ranges are trained."""
 
     bounds: Tensor
 
@@ -143,14 +143,14 @@ class Student(nn.Module):
         groups += [(tensor,) for tensor in inner if tensor not in fixed_inner]
         self._grid_of = {tensor: index for index, group in enumerate(groups) for tensor in group}
         ranges = rounding.ranges(tuning)
-        edges = {*graph.inputs, *graph.outputs, *split}
         bounds = torch.tensor([ranges[group[0]] for group in groups], dtype=torch.float64)
         bounds = bounds.view(-1, 2).to(device)
         self.register_buffer(
             "bounds",
             bounds.clamp(bounds.new_tensor([-math.inf, 0]), bounds.new_tensor([0, math.inf])),
         )
-        self._is_free = bounds.new_tensor([edges.isdisjoint(group) for group in groups])[:, None]
+        is_fixed = [is_unclipped(rounding, x) or not {*split}.isdisjoint(x) for x in groups]
+        self._is_free = 1 - bounds.new_tensor(is_fixed)[:, None]
         self.stretch = nn.Parameter(torch.zeros(len(groups), 2, device=device))
 
         followers = [each for each in rounding.followers.values() if each.tensor in rounded]
