@@ -58,6 +58,12 @@ def test_of_variants_that_are_all_but_equally_fast_the_most_accurate_is_picked()
     assert pick(points, Budget(max_drop=1, max_latency=2.005)).point.id == "edge"
 
 
+@pytest.mark.parametrize("budget", [Budget(), Budget(max_latency=3), Budget(max_drop=0.1)])
+def test_of_equal_bounds_the_lower_expected_drop_is_picked(budget):
+    points = [replace(point(str(x), 2, 0), estimate=Estimate(x, 0.5)) for x in (0.48, 0.3)]
+    assert [pick(points, budget).point] == pareto_front(points) == points[1:]
+
+
 def test_the_nearest_is_shown_when_nothing_fits():
     chosen = pick(POINTS, Budget(max_latency=1.2, max_drop=1))
     assert chosen.point.id == "mix"

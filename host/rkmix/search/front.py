@@ -66,16 +66,18 @@ def pareto_front(points: Iterable[Point]) -> list[Point]:
 def pick(points: Sequence[Point], budget: Budget) -> Pick:
     """Looks at all the points: one off the front may be the only one within, say, a class limit."""
 
+    def by_accuracy(point: Point) -> tuple[float, ...]:
+        return _drop(point, budget), round(point.estimate.points, 2), point.cost_ms
+
     def rank(point: Point) -> tuple[float, ...]:
         excess = sum(limit.excess for limit in _excesses(point, budget))
-        speed, accuracy = point.cost_ms, (_drop(point, budget), round(point.estimate.points, 2))
-        return (excess, speed, *accuracy) if budget.wants_speed else (excess, *accuracy, speed)
+        return excess, point.cost_ms if budget.wants_speed else 0, *by_accuracy(point)
 
     best = min(points, key=rank)
     if budget.wants_speed and not _excesses(best, budget):
         as_fast = (x for x in points if x.cost_ms <= _AS_FAST * best.cost_ms)
         passed = (x for x in as_fast if not _excesses(x, budget))
-        best = min(passed, key=lambda point: (_drop(point, budget), point.cost_ms))
+        best = min(passed, key=by_accuracy)
     return judge(best, budget)
 
 
