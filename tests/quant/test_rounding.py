@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rkmix.core.variant import Base, Variant
+from rkmix.quant.grid import Grid, round_bias
 from rkmix.quant.qat.student import Student
 from rkmix.quant.rounding import Tuning
 from tests.support import operator_zoo as zoo
@@ -77,3 +78,10 @@ def test_with_tuned_ranges_and_biases_both_models_give_the_simulator_s_outputs(q
         )
     trained = list(zip(*(output.numpy() for output in outputs), strict=True))
     assert unequal(quantizer, trained, Variant(base), 0.98) == {}
+
+
+@pytest.mark.parametrize("xp", [np, torch])
+def test_a_dead_channel_keeps_its_bias(xp):
+    weights, bias = xp.asarray([[0.0, 0.0], [-1.0, 1.55]]), xp.asarray([0.123, 0.123])
+    rounded = round_bias(bias, Grid(1.0, 0), Grid.of_weights(weights, (1,), xp))
+    assert rounded.tolist() == pytest.approx([0.123, 0.12])

@@ -11,10 +11,13 @@ from pydantic_core import to_json
 from rkmix.api.report import report
 from rkmix.bench.ledger import IssuedCredentials
 from rkmix.bench.registry import Board, load_bench
+from rkmix.core.files import Blob
 from rkmix.core.formats import load_record
 from rkmix.core.outputs import Outputs
+from rkmix.core.variant import Base, Variant
 from rkmix.cost.store import load_profile
 from rkmix.errors import InputError
+from rkmix.graph.fused_model import FusedModel
 from rkmix.inputs.config import load_config
 from rkmix.quant.qat.training import read_checkpoint
 from rkmix.search.budget import Budget
@@ -24,6 +27,9 @@ from rkmix.store.history import History
 from rkmix.store.nights import Setup
 from rkmix.store.results import Results
 from rkmix.store.samples import SAMPLES_FILE, SampleResults
+from rkmix.toolkit.bases import BaseStore
+from rkmix.toolkit.step_data import read_data
+from rkmix.toolkit.steps import RECIPE_FILES
 from rkmix.workflows.analyze.findings import Analysis
 from rkmix.workflows.nightly.suite import load_suite
 from rkmix_agent.deploy_mode import DeployMode
@@ -92,6 +98,20 @@ def test_a_released_trial_keeps_its_recipe_with_or_without_a_mean_shift(version)
         assert run.bases.digest(trial.variant) == trial.digests["recipe"]
         shifts = run.bases.variant_tuning(trial.variant).mean_shift
         assert bool(shifts) == (version == "3" and trial.role == "search")
+
+
+def test_a_released_tuning_gives_the_recipe_that_its_release_wrote(tmp_path):
+    """It has a level, kept sums and a dead channel. Sums differ in their last bits by the CPU."""
+    folder, variant = RELEASED / "2" / "tuned", Variant(Base(algorithm="tuned"))
+    now = FusedModel(BaseStore(folder / "bases").write_recipe(variant, tmp_path))
+    then = FusedModel({role: Blob.of(folder / "recipe" / x) for role, x in RECIPE_FILES.items()})
+    assert now.cfg == then.cfg
+    for name, values in then.graph.constants.items():
+        assert now.graph.constants[name] == pytest.approx(values, rel=1e-4, abs=1e-7), name
+    grids = read_data(now)["quant_tab"]
+    for name, grid in read_data(then)["quant_tab"].items():
+        assert grids[name]["scale"] == pytest.approx(grid["scale"], rel=1e-4), name
+        assert grids[name]["zero_point"] == grid["zero_point"], name
 
 
 def holds(opened, stored):
