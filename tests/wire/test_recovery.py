@@ -97,7 +97,7 @@ def test_an_agent_killed_mid_upload_keeps_no_partial_file(lab, monkeypatch):
 def test_a_frozen_agent_is_given_up_and_taken_back(lab):
     [agent] = lab.start("a")
     model, samples, notes = lab.model(), lab.samples(2), Notes()
-    with lab.open(agent, timeouts=replace(QUICK, lease=3, recovery=0.5), progress=notes) as bench:
+    with lab.open(agent, timeouts=replace(QUICK, lease=6, recovery=0.5), progress=notes) as bench:
         agent.process.send_signal(signal.SIGSTOP)
         with pytest.raises(BenchError, match=r"gave up waiting.*does not answer"):
             values(bench, model, samples)
