@@ -40,8 +40,17 @@ def test_scores_get_room_above_what_calibration_showed_and_gates_do_not(quantize
 def test_training_leaves_them_that_room(quantizer):
     ranges = quantizer.bases.tuning(TUNED).ranges
     student = Student(quantizer.bases.rounding(TUNED), (), ranges, None, torch.device("cpu"))
-    student.stretch.data -= np.log(2)
+    (np.log(2) * student.stretch).sum().backward()
+    torch.optim.SGD([student.stretch], lr=1).step()
     learned = student.learned().ranges
     assert learned["gate"][1] == pytest.approx(ranges["gate"][1] / 2)
     for scores in ("unsure", "scales"):
         assert learned[scores] == pytest.approx(ranges[scores])
+
+
+def test_a_checkpoint_that_trained_the_scores_ranges_gives_them_back(quantizer):
+    ranges = quantizer.bases.tuning(TUNED).ranges
+    student = Student(quantizer.bases.rounding(TUNED), (), ranges, None, torch.device("cpu"))
+    stretch = torch.full_like(student.stretch, -np.log(2))
+    student.load_state_dict(student.state_dict() | {"stretch": stretch})
+    assert student.learned().ranges["scales"][1] == pytest.approx(ranges["scales"][1] / 2)

@@ -33,5 +33,6 @@ def test_arrays_are_read_while_another_thread_reads_some(tmp_path, read):
             gc.callbacks.remove(let_in)
         wait(others)
 
+    assert others or sys.version_info >= (3, 12)  # which collects no garbage while it parses
     for found in (mine, *(future.result() for future in others)):
         assert np.array_equal(found["x"], array)

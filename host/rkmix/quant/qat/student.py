@@ -150,8 +150,10 @@ class Student(nn.Module):
             bounds.clamp(bounds.new_tensor([-math.inf, 0]), bounds.new_tensor([0, math.inf])),
         )
         is_fixed = [is_unclipped(rounding, x) or not {*split}.isdisjoint(x) for x in groups]
-        self._is_free = 1 - bounds.new_tensor(is_fixed)[:, None]
         self.stretch = nn.Parameter(torch.zeros(len(groups), 2, device=device))
+        # The gradient is masked, and not the value, so a checkpoint's ranges all come back.
+        is_free = 1 - self.stretch.new_tensor(is_fixed)[:, None]
+        self.stretch.register_hook(is_free.mul)  # type: ignore[no-untyped-call]
 
         followers = [each for each in rounding.followers.values() if each.tensor in rounded]
         followers += [Follower(x, "", "", ranges[x], (0, 0)) for x in fixed_inner]
@@ -203,6 +205,6 @@ class Student(nn.Module):
         return Learned(constants, {x: ranges[i] for x, i in self._grid_of.items() if x in known})
 
     def _ranges(self) -> Tensor:
-        own = self.bounds * (self.stretch * self._is_free).exp()
+        own = self.bounds * self.stretch.double().exp()
         peaks = own[self._leaders].abs().amax(1, keepdim=True)
         return torch.cat([own, self._offsets + self._slopes * peaks])
