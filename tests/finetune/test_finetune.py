@@ -273,7 +273,9 @@ def test_other_kinds_of_model_keep_their_layers(project, tmp_path):
     result = finetune(tmp_path / "run", tmp_path / "out", variant=fastest.id, steps=20)
     assert result.tuned.latency_ms == fastest.latency_ms
     assert result.tuned.score > fastest.score - 15
-    assert open_export(tmp_path / "out").manifest.score >= fastest.score
+    kept = result.tuned if result.improved else result.start
+    assert open_export(tmp_path / "out").manifest.id == kept.id
+    assert result.improved == (result.start.expected_drop - result.tuned.expected_drop >= 0.01)
 
 
 @pytest.mark.full
